@@ -18,7 +18,7 @@ from .config import Config
 from .data import Questions, draw
 from .errors import InputError
 from .job import Job
-from .tokens import PAD, Tokenizer, make_tokenizer
+from .tokens import PAD, Tokenizer
 
 # %% ../nbs/api/18_batches.ipynb #2bc73f4d
 def to_batch(groups: Sequence[Questions], tokenizer: Tokenizer, config: Config) -> Batch:

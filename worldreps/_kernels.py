@@ -31,6 +31,7 @@ typedef int32_t ivec __attribute__((vector_size(32)));
 #define AT(pointer) (*(vec *)(pointer))
 #define EACH(i, n) for (int64_t i = 0; i < (n); i++)
 #define EACH8(i, n) for (int64_t i = 0; i < (n); i += 8)
+#define UNROLLED(i, n) _Pragma("GCC unroll 32") EACH(i, n)
 static const vec ZERO = {0};
 
 static inline float total(vec v) { return ((v[0] + v[4]) + (v[1] + v[5])) + ((v[2] + v[6]) + (v[3] + v[7])); }
@@ -89,92 +90,115 @@ void swiglu_back(int64_t rows, int64_t n, const float *x, const float *g, float 
 """
 
 # %% ../nbs/api/09_kernels.ipynb #0bd7a0b0
-_ATTENTION = r"""
-static inline void turn(float *restrict out, const float *x, const float *c, const float *s, float way, float scale) {
+_LANES = r"""
+typedef float head[D];
+
+static inline int64_t run_length(const int64_t *depth, int64_t left) {
+    int64_t m = 1;
+    while (m < 8 && m < left && depth[m] == depth[0] + m) m++;
+    return m;
+}
+
+/* Rotary embedding at position t, forwards (way = 1) or back (-1), and a scaling. */
+static inline void turn(float *restrict out, const float *x, const float *angles, int64_t t, float way, float scale) {
+    const float *c = angles + t * D, *s = c + D / 2;
+    #pragma omp simd
     EACH(i, D / 2) {
         out[i] = (x[i] * c[i] - way * x[i + D / 2] * s[i]) * scale;
         out[i + D / 2] = (x[i + D / 2] * c[i] + way * x[i] * s[i]) * scale;
     }
 }
 
-/* The dot products of x with eight columns of a (D, deep) matrix. */
-static inline vec dots(const float *x, const float *columns, int64_t deep) {
-    vec sum[4] = {ZERO, ZERO, ZERO, ZERO};
-    EACH(i, D / 4) EACH(j, 4) sum[j] += x[4 * i + j] * AT(columns + (4 * i + j) * deep);
-    return (sum[0] + sum[1]) + (sum[2] + sum[3]);
+/* out[j][lane] = the dot product of stack[j] and run[lane] */
+static inline void dots(vec *restrict out, head *stack, head *run, int64_t n) {
+    vec columns[D];
+    EACH(i, D)
+        columns[i] = (vec){run[0][i], run[1][i], run[2][i], run[3][i], run[4][i], run[5][i], run[6][i], run[7][i]};
+    EACH(j, n) {
+        vec sum[4] = {ZERO, ZERO, ZERO, ZERO};
+        UNROLLED(i, D) sum[i % 4] += stack[j][i] * columns[i];
+        out[j] = (sum[0] + sum[1]) + (sum[2] + sum[3]);
+    }
 }
 
-/* The weighted sum of the first n rows of a (deep, D) matrix. */
-static inline void blend(float *out, const float *weights, const float *rows, int64_t n) {
-    vec sum[D / 8];
-    EACH(i, D / 8) sum[i] = ZERO;
-    EACH(j, n) EACH(i, D / 8) sum[i] += weights[j] * AT(rows + j * D + 8 * i);
-    EACH(i, D / 8) AT(out + 8 * i) = sum[i];
+/* run[lane] = the sum over j of weights[j][lane] * stack[j] */
+static inline void gather(head *restrict run, const vec *weights, head *stack, int64_t n) {
+    EACH8(i, D) {
+        vec sum[8] = {ZERO, ZERO, ZERO, ZERO, ZERO, ZERO, ZERO, ZERO};
+        EACH(j, n) UNROLLED(lane, 8) sum[lane] += ((const float *)(weights + j))[lane] * AT(stack[j] + i);
+        UNROLLED(lane, 8) AT(run[lane] + i) = sum[lane];
+    }
 }
 
-void attend(int64_t tokens, int64_t heads, int64_t deep, const int64_t *depth, const float *cosines,
-            const float *sines, const float *qkv, float *out, float *weights) {
-    int64_t width = heads * D;
-    #pragma omp parallel for
-    EACH(h, heads) {
-        float keys[D * deep], values[deep * D], q[D], k[D];
-        memset(keys, 0, sizeof keys);
-        EACH(n, tokens) {
-            int64_t t = depth[n];
-            const float *x = qkv + 3 * n * width + h * D, *c = cosines + t * D / 2, *s = sines + t * D / 2;
-            turn(q, x, c, s, 1, 1 / sqrtf(D));
-            turn(k, x + width, c, s, 1, 1);
-            EACH(i, D) keys[i * deep + t] = k[i];
-            memcpy(values + t * D, x + 2 * width, sizeof k);
-
-            float *p = weights + (h * tokens + n) * deep, most = -INFINITY;
-            EACH8(j, t + 1) AT(p + j) = dots(q, keys + j, deep);
-            EACH(j, t + 1) most = p[j] > most ? p[j] : most;
-            vec sum = ZERO, lane = {0, 1, 2, 3, 4, 5, 6, 7};
-            EACH8(j, t + 1) sum += AT(p + j) = pick(lane <= (float)(t - j), exp8(AT(p + j) - most), ZERO);
-            float share = 1 / total(sum);
-            EACH8(j, t + 1) AT(p + j) *= share;
-            blend(out + n * width + h * D, p, values, t + 1);
-        }
+/* stack[j] += the sum over lanes of weights[j][lane] * run[lane] */
+static inline void scatter(head *restrict stack, const vec *weights, head *run, int64_t n) {
+    EACH8(i, D) EACH(j, n) {
+        vec sum = AT(stack[j] + i);
+        UNROLLED(lane, 8) sum += ((const float *)(weights + j))[lane] * AT(run[lane] + i);
+        AT(stack[j] + i) = sum;
     }
 }
 """
 
 # %% ../nbs/api/09_kernels.ipynb #65e6cee9
-_ATTENTION_BACK = r"""
-void attend_back(int64_t tokens, int64_t heads, int64_t deep, const int64_t *depth, const float *cosines,
-                 const float *sines, const float *qkv, const float *out, const float *weights, const float *g,
-                 float *dqkv) {
-    int64_t width = heads * D;
-    #pragma omp parallel for
-    EACH(h, heads) {
-        float keys[deep * D], values[D * deep], dkeys[deep * D], dvalues[deep * D], dscores[deep], q[D], dq[D];
-        int64_t owner[deep], top = -1;
-        memset(values, 0, sizeof values);
-        EACH(n, tokens + 1) {
-            int64_t t = n < tokens ? depth[n] : 0;
-            for (; top >= t; top--) {
-                float *dx = dqkv + 3 * owner[top] * width + h * D;
-                turn(dx + width, dkeys + top * D, cosines + top * D / 2, sines + top * D / 2, -1, 1);
-                memcpy(dx + 2 * width, dvalues + top * D, sizeof q);
-            }
-            if (n == tokens) break;
-            owner[top = t] = n;
-            const float *x = qkv + 3 * n * width + h * D, *c = cosines + t * D / 2, *s = sines + t * D / 2;
-            turn(q, x, c, s, 1, 1 / sqrtf(D));
-            turn(keys + t * D, x + width, c, s, 1, 1);
-            EACH(i, D) values[i * deep + t] = x[2 * width + i];
-            EACH8(i, D) AT(dkeys + t * D + i) = AT(dvalues + t * D + i) = ZERO;
+_ATTENTION = r"""
+/* Push a run of m tokens that starts at depth t, and find how much each attends to each place on the stack. */
+static inline void weigh(vec *p, head *q, head *keys, head *values, const float *x, int64_t width,
+                         const float *angles, int64_t t, int64_t m) {
+    EACH(l, m) {
+        turn(q[l], x + 3 * l * width, angles, t + l, 1, 1 / sqrtf(D));
+        turn(keys[t + l], x + (3 * l + 1) * width, angles, t + l, 1, 1);
+        memcpy(values[t + l], x + (3 * l + 2) * width, sizeof(head));
+    }
+    dots(p, keys, q, t + m);
+    vec most = p[0], sum = ZERO, reach = (vec){0, 1, 2, 3, 4, 5, 6, 7} + (float)t;
+    EACH(j, t + m) most = pick((reach >= (float)j) & (p[j] > most), p[j], most);
+    EACH(j, t + m) sum += p[j] = pick(reach >= (float)j, exp8(p[j] - most), ZERO);
+    vec share = 1.f / sum;
+    EACH(j, t + m) p[j] *= share;
+}
 
-            const float *p = weights + (h * tokens + n) * deep, *dout = g + n * width + h * D;
-            float mean = dot(dout, out + n * width + h * D, D);
-            EACH8(j, t + 1) AT(dscores + j) = AT(p + j) * (dots(dout, values + j, deep) - mean);
-            EACH(j, t + 1) EACH(i, D / 8) {
-                AT(dkeys + j * D + 8 * i) += dscores[j] * AT(q + 8 * i);
-                AT(dvalues + j * D + 8 * i) += p[j] * AT(dout + 8 * i);
+void attend(int64_t tokens, int64_t width, int64_t deep, const int64_t *depth, const float *angles,
+            const float *qkv, float *out) {
+    #pragma omp parallel for
+    for (int64_t h = 0; h < width; h += D) {
+        head keys[deep], values[deep], q[8] = {{0}}, run[8];
+        vec p[deep];
+        for (int64_t n = 0, m; n < tokens; n += m) {
+            m = run_length(depth + n, tokens - n);
+            weigh(p, q, keys, values, qkv + 3 * n * width + h, width, angles, depth[n], m);
+            gather(run, p, values, depth[n] + m);
+            EACH(l, m) memcpy(out + (n + l) * width + h, run[l], sizeof(head));
+        }
+    }
+}
+
+void attend_back(int64_t tokens, int64_t width, int64_t deep, const int64_t *depth, const float *angles,
+                 const float *qkv, const float *g, float *dqkv) {
+    #pragma omp parallel for
+    for (int64_t h = 0; h < width; h += D) {
+        head keys[deep], values[deep], dkeys[deep], dvalues[deep], q[8] = {{0}}, run[8];
+        vec p[deep], dp[deep];
+        float *home[deep];  /* where the gradient of the token at each depth belongs */
+        memset(dkeys, 0, sizeof dkeys), memset(dvalues, 0, sizeof dvalues);
+        for (int64_t n = 0, m; n < tokens; n += m) {
+            m = run_length(depth + n, tokens - n);
+            int64_t t = depth[n], seen = t + m;
+            weigh(p, q, keys, values, qkv + 3 * n * width + h, width, angles, t, m);
+            EACH(l, 8) EACH8(i, D) AT(run[l] + i) = l < m ? AT(g + (n + l) * width + h + i) : ZERO;
+            scatter(dvalues, p, run, seen);
+            dots(dp, values, run, seen);
+            vec mean = ZERO;
+            EACH(j, seen) mean += p[j] * dp[j];
+            EACH(j, seen) dp[j] = p[j] * (dp[j] - mean);  /* back through the softmax */
+            scatter(dkeys, dp, q, seen);
+            gather(run, dp, keys, seen);
+            EACH(l, m) turn(home[t + l] = dqkv + 3 * (n + l) * width + h, run[l], angles, t + l, -1, 1 / sqrtf(D));
+            for (int64_t j = n + m < tokens ? depth[n + m] : 0; j < seen; j++) {  /* these leave the stack */
+                turn(home[j] + width, dkeys[j], angles, j, -1, 1);
+                memcpy(home[j] + 2 * width, dvalues[j], sizeof(head));
+                memset(dkeys[j], 0, sizeof(head)), memset(dvalues[j], 0, sizeof(head));
             }
-            blend(dq, dscores, keys, t + 1);
-            turn(dqkv + 3 * n * width + h * D, dq, c, s, -1, 1 / sqrtf(D));
         }
     }
 }
@@ -187,7 +211,7 @@ def compile_kernels(head_size: int) -> ctypes.CDLL | None:
     compiler = shlex.split(os.environ.get("CC") or "cc")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         source, library = Path(folder, "kernels.c"), Path(folder, "kernels.so")
-        source.write_text(_VECTORS + _ROWWISE + _ATTENTION + _ATTENTION_BACK)
+        source.write_text(_VECTORS + _ROWWISE + _LANES + _ATTENTION)
         command = [*compiler, "-O3", "-fno-math-errno", "-shared", "-fPIC", f"-DD={head_size}", f"-DEPSILON={EPSILON}"]
         for flags in (["-march=native", "-fopenmp"], ["-march=native"], []):
             try:
@@ -242,18 +266,16 @@ class SwiGLU(torch.autograd.Function):
 class Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, library: ctypes.CDLL, qkv: Tensor, depth: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        qkv = qkv.float().contiguous()
-        tokens, width = len(qkv), qkv.shape[1] // 3
-        heads, deep = width // (2 * cos.shape[1]), -(-len(cos) // 8) * 8
-        out, weights = qkv.new_empty(tokens, width), qkv.new_empty(heads, tokens, deep)
-        _call(library.attend, tokens, heads, deep, depth, cos, sin, qkv, out, weights)
-        ctx.library, ctx.sizes = library, (tokens, heads, deep)
-        ctx.save_for_backward(depth, cos, sin, qkv, out, weights)
+        qkv, angles = qkv.float().contiguous(), torch.cat([cos, sin], dim=1).float()
+        out = qkv.new_empty(len(qkv), qkv.shape[1] // 3)
+        _call(library.attend, *out.shape, len(angles), depth, angles, qkv, out)
+        ctx.library = library
+        ctx.save_for_backward(depth, angles, qkv)
         return out
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[None, Tensor, None, None, None]:
-        saved = ctx.saved_tensors
-        dqkv = torch.empty_like(saved[3])
-        _call(ctx.library.attend_back, *ctx.sizes, *saved, gradients[0].contiguous(), dqkv)
+        (depth, angles, qkv), g = ctx.saved_tensors, gradients[0].contiguous()
+        dqkv = torch.empty_like(qkv)
+        _call(ctx.library.attend_back, *g.shape, len(angles), depth, angles, qkv, g, dqkv)
         return None, dqkv, None, None, None

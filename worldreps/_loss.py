@@ -96,9 +96,8 @@ def _joined(norm: nn.RMSNorm, *layers: nn.Linear) -> Tensor:
     return torch.cat([layer.weight for layer in layers]) * norm.weight
 
 
-def tree_loss(model: Decoder, batch: Batch, library: ctypes.CDLL | None = None) -> Tensor:
+def tree_loss(model: Decoder, tree: Tree, library: ctypes.CDLL | None = None) -> Tensor:
     """`plain_loss`, computing each distinct prefix once, with the kernels in `library` if it is given."""
-    tree = make_tree(batch)
     norm, swiglu, attend = _operations(model.shape, tree, library)
     x = model.embedding(tree.tokens)
     for block in cast(list[Block], model.blocks):
@@ -118,7 +117,7 @@ def _agrees(model: Decoder, library: ctypes.CDLL | None) -> bool:
     tokens = torch.arange(36).view(3, 12) ** 2 % 7 % model.head.out_features
     batch = Batch(tokens, torch.ones(tokens.shape))
     try:
-        plain, fast = plain_loss(model, batch), tree_loss(model, batch, library)
+        plain, fast = plain_loss(model, batch), tree_loss(model, make_tree(batch), library)
     except (AttributeError, RuntimeError, TypeError):  # a layer that the tree expects is gone, or has another shape
         return False
     gradients = (torch.autograd.grad(loss, list(model.parameters()), allow_unused=True) for loss in (plain, fast))
@@ -143,4 +142,4 @@ def choose_loss(model: Decoder, compiled: bool = True) -> tuple[str, Callable[[D
     if not _agrees(model, library):
         warnings.warn("The model differs from its fast path, so it trains on the plain, slower one.", stacklevel=2)
         return "plain", plain_loss
-    return "tree with kernels" if library else "tree", partial(tree_loss, library=library)
+    return "tree with kernels" if library else "tree", lambda model, batch: tree_loss(model, make_tree(batch), library)

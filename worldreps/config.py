@@ -21,7 +21,9 @@ class Recipe(BaseModel):
 
     steps: int = Field(328_125, ge=1, le=10**8, description="optimiser steps")
     batch: int = Field(128, ge=1, le=65_536, description="rows a step")
-    optimizer: Literal["adamw", "muon"] = Field("adamw", description="muon: Muon on the blocks, AdamW on the rest")
+    optimizer: Literal["adamw", "muon", "soap"] = Field(
+        "adamw", description="muon: Muon on the blocks, AdamW on the rest"
+    )
     lr: float = Field(3e-4, gt=0, description="the peak learning rate")
     embedding_lr: float = Field(1.0, ge=0, description="the embedding's rate, as a multiple of lr")
     momentum: float = Field(0.95, ge=0, lt=1, description="Muon's momentum")

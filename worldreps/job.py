@@ -8,6 +8,7 @@ __all__ = ['Job', 'plan']
 # %% ../nbs/api/16_job.ipynb #a8737618
 import hashlib
 import json
+import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -16,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from .config import Config, Settings, get_config
+from .config import PRESETS, Config, Settings, get_config
 from .data import Questions, Strategy, cross_regional, draw, regional, scramble, uniform
 from .errors import InputError
 from .task import TASKS, Task, get_tasks
@@ -53,6 +54,7 @@ class Job:
     world: World
     tasks: tuple[Task, ...]
     seed: int
+    world_file: str = ""  # the name of the user's file, if the world is theirs
 
     @cached_property
     def name(self) -> str:
@@ -61,6 +63,16 @@ class Job:
         identity = digest([FORMAT, config, self.world.fingerprint(), list(map(_definition, self.tasks)), self.seed])
         tasks = "all" if self.tasks == tuple(TASKS.values()) else "+".join(task.name for task in self.tasks)
         return f"{self.preset}-{tasks}-seed{self.seed}-{identity[:10]}"
+
+    @property
+    def command(self) -> str:
+        """The command that trains this job."""
+        words = ["worldreps", "run", "--preset", self.preset, "--tasks", ",".join(task.name for task in self.tasks)]
+        words += ["--seed", str(self.seed), *(["--world", self.world_file] if self.world_file else [])]
+        for name, value in self.config:
+            if value != getattr(PRESETS[self.preset], name):
+                words += ["--set", f"{name}={value}"]
+        return shlex.join(words)
 
     def seed_for(self, purpose: str) -> int:
         """A seed that differs for every purpose, job seed and combination of tasks."""
@@ -109,7 +121,8 @@ def plan(
 ) -> Job:
     """A job that is known to be possible. `world` is a `World` or a CSV file, in place of the preset's cities."""
     config, chosen, seed = get_config(preset, settings), get_tasks(tasks), check_seed(seed)
-    job = Job(preset, config, get_world(config, world), chosen, seed)
+    file = "" if world is None else "FILE" if isinstance(world, World) else Path(world).name
+    job = Job(preset, config, get_world(config, world), chosen, seed, file)
     job.check_trainable(job.world)
     probed = job.world.xy[analysed(job.world)]
     if len(probed) < 10:

@@ -72,8 +72,8 @@ class Experiment:
             raise TrainingDiverged(
                 f"Training stopped: activations are NaN or infinite at step {step}. Lower lr or init_sd."
             )
-        write_file(at_step(folder, "representations", step), save({"cities": cities}))
         found = probe(cities, job.world.xy[rows])
+        write_file(at_step(folder, "representations", step), save({"cities": cities, "decoded": found.predictions}))
         return {"probe_r2": found.r2, "probe_error": found.error}
 
 # %% ../nbs/api/19_pretraining.ipynb #0d0aaec9

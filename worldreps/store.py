@@ -123,6 +123,10 @@ class Run:
         """The probed cities' representations at `config.probe_layer`, at a checkpoint or else at the end."""
         return load_file(self._file("representations", step))["cities"]
 
+    def decoded(self, step: int | None = None) -> np.ndarray:
+        """Where a probe that never saw it puts each probed city, at a checkpoint or else at the end."""
+        return load_file(self._file("representations", step))["decoded"]
+
     def model(self, step: int | None = None) -> "Decoder":
         """The model at a checkpoint, or else at the end."""
         from safetensors.torch import load_file  # PyTorch is slow to import, and only this method needs it
@@ -223,6 +227,7 @@ def begin(folder: Path, job: Job, tokenizer: Tokenizer, architecture: dict[str, 
     write_file(folder / "world.json", json.dumps(world))
     write_file(folder / "vocabulary.json", json.dumps(tokenizer.vocabulary))
     record = {"format": FORMAT, "preset": job.preset, "tasks": [task.name for task in job.tasks], "seed": job.seed}
+    record["command"] = job.command
     record |= {"config": job.config.model_dump(), "architecture": architecture, "attempts": [*attempts, attempt]}
     write_json(folder / "run.json", record)
 

@@ -69,7 +69,7 @@ class Task:
         """Draw one question, given as points of shape (cities, 2), with its answer for a title."""
         for stroke in self.strokes(points):
             ax.plot(*stroke.T, color="#0072B2", linewidth=1.5)
-        ax.scatter(*points.T, color="black", s=16, zorder=3)
+        ax.scatter(points[:, 0], points[:, 1], color="black", s=16, zorder=3)
         for name, point in zip(names, points):
             ax.annotate(name, point, xytext=(4, 4), textcoords="offset points", parse_math=False)
         ax.set_title(f"{self.name} = {self.spell(int(self.rule(points[None])[0]))}")

@@ -6,7 +6,9 @@
 __all__ = ['train']
 
 # %% ../nbs/api/14_training.ipynb #17da7580
+import ctypes
 import json
+import platform
 import time
 import warnings
 from collections import defaultdict
@@ -40,6 +42,13 @@ def choose_device(recipe: Recipe) -> torch.device:
     return torch.device("cuda" if recipe.device != "cpu" and torch.cuda.is_available() else "cpu")
 
 # %% ../nbs/api/14_training.ipynb #917783c8
+def _keep_freed_memory() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+
+# %% ../nbs/api/14_training.ipynb #f32c8993
 Loss = Callable[[Any, Any], Tensor]
 
 
@@ -51,6 +60,7 @@ class Stepper:
         self.weights = list(model.parameters())
         self.device = self.weights[0].device
         self.optimizers = make_optimizers(model, recipe)
+        _keep_freed_memory()
 
     def __call__(self, step: int, batch: Any) -> Tensor:
         """Learn from one batch, and return its loss."""
@@ -66,7 +76,7 @@ class Stepper:
             weight.grad = None
         return loss.detach()
 
-# %% ../nbs/api/14_training.ipynb #f32c8993
+# %% ../nbs/api/14_training.ipynb #5a4acbcd
 _Row = dict[str, float]
 _RESUME = "resume.safetensors"
 
@@ -97,7 +107,7 @@ def _restore(folder: Path, stepper: Stepper) -> list[_Row]:
     stepper.model.load_state_dict(load_file(at_step(folder, "weights", curves[-1]["step"])))
     return curves
 
-# %% ../nbs/api/14_training.ipynb #5a4acbcd
+# %% ../nbs/api/14_training.ipynb #8e1afa24
 def _advance(stepper: Stepper, stream: Iterator[Any], start: int, stop: int, bar: tqdm) -> float:
     """Take the steps from `start` to `stop`, and return their mean loss."""
     stepper.model.train()
@@ -114,7 +124,7 @@ def _advance(stepper: Stepper, stream: Iterator[Any], start: int, stop: int, bar
                 )
     return total.item() / (stop - start)
 
-# %% ../nbs/api/14_training.ipynb #c1414310
+# %% ../nbs/api/14_training.ipynb #2409c537
 def train(
     model: nn.Module,
     loss: Loss,

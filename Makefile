@@ -1,0 +1,50 @@
+# Every target makes .venv first if it is missing or out of date.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test test-full lint export bench lab hooks
+
+demo: .venv/.base
+	$(BIN)/worldreps run --out out/demo
+
+test: lint
+	$(BIN)/python tests/check_notebooks.py
+	OMP_NUM_THREADS=1 MPLBACKEND=Agg $(BIN)/nbdev_test --n_workers 2
+	$(BIN)/pytest
+
+test-full: .venv/.dev
+	$(BIN)/pytest -m full
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check --quiet
+	$(BIN)/mypy
+
+export: .venv/.dev
+	$(BIN)/ruff format --quiet
+	$(BIN)/nbdev_clean
+	$(BIN)/nbdev_export
+
+bench: .venv/.dev
+	$(BIN)/worldreps bench --reports reports/benchmarks
+
+lab: .venv/.lab
+	$(BIN)/jupyter lab nbs/index.ipynb
+
+hooks: .venv/.dev
+	$(BIN)/nbdev_install_hooks
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing into .venv. The first time, this takes a few minutes."
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/.dev .venv/.lab: .venv/.%: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing the $* tools into .venv."
+	$(INSTALL) --editable '.[$*]'
+	@touch .venv/.base $@

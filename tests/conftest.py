@@ -1,0 +1,28 @@
+import os
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads
+
+import pytest
+from hypothesis import settings
+
+from worldreps.job import plan
+from worldreps.pretraining import pretrain
+from worldreps.world import real_world
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def own_store(tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLDREPS_RUNS", str(tmp_path / "runs"))
+
+
+@pytest.fixture(scope="session")
+def world():
+    return real_world(200)
+
+
+@pytest.fixture(scope="session")
+def smoke_run(tmp_path_factory):
+    return pretrain(plan("smoke"), tmp_path_factory.mktemp("runs"), progress=False)

@@ -1,0 +1,111 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.linalg import lstsq, svd
+from sklearn.linear_model import LinearRegression
+from sklearn.model_selection import KFold, cross_val_predict
+
+from worldreps.analysis import cka, pca, probe, probe_view
+
+
+def linear(seed=0, n=120, d=8, noise=0.5):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(n, d))
+    return x, x @ rng.normal(size=(d, 2)) + noise * rng.normal(size=(n, 2))
+
+
+def test_the_probe_agrees_with_least_squares_where_no_penalty_is_needed():
+    x, y = linear(n=2000)
+    found = probe(x, y)
+    expected = cross_val_predict(LinearRegression(), x, y, cv=KFold(5, shuffle=True, random_state=0))
+    assert np.allclose(found.predictions, expected, atol=0.02)
+    assert found.r2 == pytest.approx(np.mean(1 - ((y - expected) ** 2).mean(0) / y.var(0)), abs=1e-4)
+    assert found.error == pytest.approx(np.linalg.norm(y - expected, axis=1).mean(), rel=1e-3)
+    assert np.allclose(found.weights, lstsq(x - x.mean(0), y - y.mean(0))[0], atol=0.01)
+
+
+def test_a_rows_own_target_never_reaches_its_prediction():
+    x, y = linear(d=200)
+    moved = y.copy()
+    moved[7] += 1000
+    assert np.array_equal(probe(x, y).predictions[7], probe(x, moved).predictions[7])
+
+
+def test_the_probe_cannot_memorise():
+    rng = np.random.default_rng(0)
+    assert probe(rng.normal(size=(200, 500)), rng.normal(size=(200, 2))).r2 < 0.05
+
+
+@settings(max_examples=15)
+@given(power=st.integers(-150, 150), offset=st.floats(-1e6, 1e6), seed=st.integers(0, 99))
+def test_scale_and_offset_do_not_matter(power, offset, seed):
+    x, y = linear(seed)
+    far = (x + offset) * 10.0**power
+    assert probe(far, y).r2 == pytest.approx(probe(x, y).r2, abs=1e-6)
+    assert probe(x, (y + offset) * 10.0**power).r2 == pytest.approx(probe(x, y).r2, abs=1e-6)
+    for debiased in (False, True):
+        assert cka(far, y, debiased) == pytest.approx(cka(x, y, debiased), abs=1e-6)
+
+
+def test_one_target_and_a_constant_feature():
+    x, y = linear(noise=0)
+    assert probe(np.column_stack([x, np.full(len(x), 1e20)]), y[:, 0]).r2 > 0.999
+
+
+@given(n=st.integers(5, 30), d=st.integers(2, 40), seed=st.integers(0, 10**6))
+def test_cka_equals_its_definition_on_gram_matrices(n, d, seed):
+    x, y = linear(seed, n, d)
+    h = np.eye(n) - 1 / n
+
+    def biased(k, m):
+        return np.trace(k @ h @ m @ h)
+
+    def unbiased(k, m):
+        k, m = k - np.diag(np.diag(k)), m - np.diag(np.diag(m))
+        return np.trace(k @ m) + k.sum() * m.sum() / (n - 1) / (n - 2) - 2 * (k @ m).sum() / (n - 2)
+
+    k, m = x @ x.T, y @ y.T
+    for debiased, hsic in [(False, biased), (True, unbiased)]:
+        assert cka(x, y, debiased) == pytest.approx(hsic(k, m) / np.sqrt(hsic(k, k) * hsic(m, m)), abs=1e-8)
+
+
+@pytest.mark.parametrize("measure", [probe, cka])
+def test_input_with_no_answer_is_refused(measure):
+    x, y = linear()
+    for a, b, message in [
+        (np.full_like(x, 0.1), y, "constant"),
+        (x, np.ones_like(y), "constant"),
+        (x[:2], y[:2], "at least"),
+        (x[1:], y, "same items"),
+        (np.where(x > 2, np.nan, x), y, "NaN"),
+        (x[..., None], y, "shape"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            measure(a, b)
+
+
+def test_debiased_cka_of_equidistant_rows_is_undefined():
+    with pytest.raises(ValueError, match="undefined"):
+        cka(np.eye(10), linear(n=10)[0], debiased=True)
+
+
+def test_pca_equals_the_svd():
+    x = linear()[0] * np.arange(1, 9) + 100
+    u, s, _ = svd(x - x.mean(0), full_matrices=False)
+    assert np.allclose(np.abs(pca(x)), np.abs(u * s)[:, :3])
+
+
+def test_the_probe_view_removes_the_whole_plane_of_two_oblique_directions():
+    x = np.random.default_rng(0).normal(size=(500, 3)) * [50, 50, 1]
+    y = np.column_stack([x[:, 0], x[:, 0] + 0.2 * x[:, 1]])
+    view = probe_view(x, probe(x, y))
+    assert np.allclose(view[:, :2], y, atol=0.05) and abs(np.corrcoef(view[:, 2], x[:, 2])[0, 1]) > 0.999
+
+
+def test_worlds_tasks_and_measures_need_no_torch():
+    code = "import sys, worldreps.world, worldreps.task, worldreps.analysis; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

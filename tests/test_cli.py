@@ -1,0 +1,130 @@
+import csv
+import io
+import json
+import re
+import sys
+
+import pytest
+import torch
+
+from worldreps._cli import main
+from worldreps.job import plan
+from worldreps.pretraining import pretrain
+from worldreps.report import write_report
+
+NAMES = ["<script>alert(1)</script>", "$x^$", "=1+1", "{{ 7 * 7 }}", "東京"]
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("warnings.formatwarning", None)  # put back what main() replaces
+
+    def call(line):
+        monkeypatch.setattr(sys, "argv", ["worldreps", *line.split()])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return call
+
+
+@pytest.fixture
+def hostile(tmp_path):
+    rows = [f"{NAMES[i % 5]},{i * 37 % 80},{i * i % 170},{NAMES[i % 5]}" for i in range(30)]
+    (tmp_path / "odd.csv").write_text("\n".join(["name,lat,lon,region", *rows]), "utf-8")
+    return tmp_path / "odd.csv"
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("run --tasks angel", "Did you mean 'angle'"),
+        ("run --tasks ,", "No task was named"),
+        ("run --preset labtop", "Did you mean 'laptop'"),
+        ("run --set stepz=3", "Did you mean 'steps'"),
+        ("run --set steps=3 bach=2", "Did you mean 'batch'"),
+        ("run --set steps", "field=value"),
+        ("run steps=3", "Settings follow --set"),
+        ("run --set steps=0", "steps=0"),
+        ("run --set steps=many", "steps=many"),
+        ("run --set lr=nan", "lr=nan"),
+        ("run --set checkpoints=0", "checkpoints=0"),
+        ("run --set test_rows=-1", "test_rows=-1"),
+        ("run --set precision=float16", "'float32' or 'bfloat16'"),
+        ("run --set heads=7", "heads=7"),
+        ("run --set probe_layer=9", "probe_layer=9"),
+        ("run --set cities=99999", "cities=99999"),
+        ("run --set cities=4 --tasks inside", "inside needs 6"),
+        ("run --set cities=8 --tasks distance", "the probe needs 10"),
+        ("run --seed -1", "seed -1"),
+        ("run --seed x", "--seed"),
+        ("run --world nowhere.csv", "nowhere.csv: No such file"),
+        ("run --world .", "Is a directory"),
+        ("run --world empty.csv", "empty.csv is empty"),
+        ("run --world pole.csv", "line 2: the latitude 123"),
+        ("run --world equator.csv --tasks distance", "share one latitude"),
+        ("run --preset smoke --out empty.csv", "Cannot keep the report in empty.csv"),
+        ("run --preset smoke --runs empty.csv/runs", "Cannot keep runs in"),
+        ("world pole.csv", "latitude 123"),
+        ("world --preset big", "Unknown preset"),
+        ("sample angel", "Did you mean 'angle'"),
+        ("sample angle -n 0", "-n 0"),
+        ("bench --set stepz=1", "Did you mean 'steps'"),
+        ("bench --recipe --preset big", "Unknown preset"),
+        pytest.param(
+            "run --set device=cuda", "no GPU", marks=pytest.mark.skipif(torch.cuda.is_available(), reason="has a GPU")
+        ),
+    ],
+)
+def test_bad_input_is_refused_before_any_training(cli, tmp_path, line, cause):
+    (tmp_path / "empty.csv").touch()
+    (tmp_path / "pole.csv").write_text("name,lat,lon\nA,123,4\n")
+    (tmp_path / "equator.csv").write_text("name,lat,lon\n" + "".join(f"p{i},0,{i}\n" for i in range(20)))
+    status, out, err = cli(line)
+    assert status == 2 and cause in err and "Traceback" not in err and not out
+    assert not list(tmp_path.rglob("run.json"))
+
+
+def test_samples_agree_with_the_printed_world(cli):
+    table = csv.DictReader(io.StringIO(cli("world --preset laptop")[1]))
+    assert table.fieldnames == ["id", "name", "lon", "lat", "x", "y", "region"]
+    place = {int(row["id"]): complex(int(row["x"]), int(row["y"])) for row in table}
+    lines = cli("sample distance -n 50 --preset laptop --seed 3")[1].splitlines()
+    assert len(lines) == 50 and lines != cli("sample distance -n 50 --preset laptop")[1].splitlines()
+    for line in lines:
+        a, b, answer = map(int, re.fullmatch(r"dist\(c_(\d{4}),c_(\d{4})\)=(0|[1-9]\d*)", line).groups())
+        assert answer == round(abs(place[a] - place[b]))
+
+
+def test_a_printed_world_is_safe_in_a_spreadsheet_and_reads_back(cli, hostile, tmp_path):
+    printed = cli("world odd.csv --preset smoke")[1]
+    assert ",'=1+1," in printed and ",=" not in printed and len(printed.splitlines()) == 31
+    (tmp_path / "again.csv").write_text(printed, "utf-8")
+    assert cli("world again.csv")[1] == printed
+    assert plan("smoke", "angle", world="again.csv").name == plan("smoke", "angle", world=hostile).name
+
+
+def test_names_stay_text_in_the_report(hostile):
+    run = pretrain(plan("smoke", "distance,area,angle,perimeter", settings="steps=2", world=hostile))
+    page = write_report(run).read_text("utf-8")
+    assert "<script" not in page and "&lt;script&gt;" in page and all(name in page for name in NAMES[1:])
+
+
+def test_a_finished_run_gives_its_report_without_a_kernel(cli, smoke_run, tmp_path, monkeypatch):
+    monkeypatch.setattr("worldreps._launch.execute", None)
+    status, out, err = cli(f"run --preset smoke --runs {smoke_run.folder.parent} --out here")
+    assert status == 0 and "Reusing" in err and "report.html" in out
+    assert sorted(path.name for path in (tmp_path / "here").iterdir()) == ["map.png", "metrics.json", "report.html"]
+    metrics = json.loads((tmp_path / "here/metrics.json").read_text())
+    assert {"probe_r2", "probe_r2_untrained", "final_loss", "examples_per_second", "scores"} <= metrics.keys()
+    assert metrics["examples_per_second"] == pytest.approx(40 * 32 / metrics["seconds"]) and len(metrics["scores"]) == 7
+    page = (tmp_path / "here/report.html").read_text("utf-8")
+    assert not re.search(r"https?://|href=|src=\"(?!data:)|@import|url\(", page)
+
+
+def test_a_runs_command_names_the_same_run():
+    job = plan("smoke", "compass,angle", 3, "lr=1e-3 pad_answers=no")
+    words = job.command.split()
+    assert words[:8] == ["worldreps", "run", "--preset", "smoke", "--tasks", "angle,compass", "--seed", "3"]
+    assert plan("smoke", words[5], 3, words[9::2]).name == job.name

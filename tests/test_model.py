@@ -1,0 +1,149 @@
+"""Our decoder against transformers, and each fast path against the plain model."""
+
+import copy
+import shutil
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional as F
+
+from worldreps import _kernels, model
+from worldreps._baselines import qwen2_loss, qwen2_name, to_qwen2
+from worldreps._loss import Batch, choose_loss, make_tree, plain_loss, tree_loss
+from worldreps.analysis import representations
+from worldreps.errors import InputError
+from worldreps.job import plan
+from worldreps.model import Architecture, Decoder
+from worldreps.pretraining import Experiment
+
+needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")
+TINY = Architecture(vocabulary=20, layers=2, width=32, heads=2, mlp=24, rope_base=100)
+TOKENS = torch.randint(4, 20, (5, 30), generator=torch.Generator().manual_seed(0))
+
+
+def worn(decoder):
+    """Move biases off 0 and gains off 1, where a mistake in either would not show."""
+    generator = torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for weight in decoder.parameters():
+            if weight.ndim == 1:
+                weight += 0.2 * torch.randn(weight.shape, generator=generator)
+    return decoder
+
+
+def gradients(loss, decoder):
+    names, weights = zip(*decoder.named_parameters())
+    return dict(zip(names, torch.autograd.grad(loss, weights)))
+
+
+def assert_close(ours, theirs):
+    """Within 1e-4 of the largest entry, weight by weight."""
+    for name, gradient in theirs.items():
+        assert (ours[name] - gradient).abs().max() <= 1e-4 * gradient.abs().max() + 1e-7, name
+
+
+@pytest.fixture(scope="module")
+def paper():
+    experiment = Experiment(plan("paper", settings="test_rows=1 device=cpu"))
+    worn(experiment.model)
+    return experiment
+
+
+def test_the_paper_preset_has_the_papers_size(paper):
+    assert sum(weight.numel() for weight in paper.model.parameters()) == 1_601_920
+    assert paper.job.config.steps * paper.job.config.batch == 42_000_000
+    assert all(abs(weight.std() - 0.1) < 0.003 for weight in paper.model.parameters() if weight.ndim == 2)
+
+
+def test_logits_equal_qwen2s(paper):
+    tokens = next(paper.batches(0)).tokens[:16]
+    for decoder, rows in [(paper.model, tokens), (worn(Decoder(TINY)), TOKENS)]:
+        assert (decoder(rows) - to_qwen2(decoder)(rows).logits).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("kernels", [pytest.param(True, marks=needs_compiler), False])
+def test_the_fast_loss_and_gradients_equal_qwen2s_on_the_papers_batch(paper, kernels):
+    batch, twin = next(paper.batches(0)), to_qwen2(paper.model)
+    path, loss = choose_loss(paper.model, kernels)
+    assert path == ("tree with kernels" if kernels else "tree")
+    ours = loss(paper.model, batch)
+    theirs = twin(batch.tokens, batch.tokens != 0, labels=batch.tokens.masked_fill(batch.tokens == 0, -100)).loss
+    assert abs(ours - theirs) < 1e-4
+    assert_close({qwen2_name(n): g for n, g in gradients(ours, paper.model).items()}, gradients(theirs, twin))
+
+
+@pytest.mark.parametrize("head_size", [None, *(pytest.param(size, marks=needs_compiler) for size in (8, 16))])
+@given(rows=st.integers(1, 9), length=st.integers(2, 20), letters=st.integers(1, 4), seed=st.integers(0, 10**6))
+def test_the_tree_equals_the_plain_loss_on_any_batch(head_size, rows, length, letters, seed):
+    """Few letters give repeated rows and long shared prefixes. Weights are 0 at random, even for a whole row."""
+    generator = torch.Generator().manual_seed(seed)
+    tokens = torch.randint(letters, (rows, length), generator=generator)
+    weights = (torch.rand(rows, length, generator=generator) - 0.6).relu()
+    weights[0, 1] = 1
+    decoder = worn(Decoder(Architecture(20, 2, 32, 32 // (head_size or 4), 24), seed))
+    batch = Batch(tokens, weights)
+    fast = tree_loss(decoder, make_tree(batch), head_size and _kernels.compile_kernels(head_size))
+    plain = plain_loss(decoder, batch)
+    assert abs(fast - plain) < 1e-5
+    assert_close(gradients(fast, decoder), gradients(plain, decoder))
+
+
+@needs_compiler
+def test_kernels_on_extreme_values():
+    library = _kernels.compile_kernels(16)
+    x = torch.tensor([-1e4, -100, -20, -1e-8, 0, 20, 100, 1e4]).repeat(1, 2)
+    assert torch.allclose(_kernels.SwiGLU.apply(library, x), F.silu(x[:, :8]) * x[:, 8:], rtol=1e-5, atol=1e-12)
+    qkv = 30 * torch.randn(19, 48, generator=torch.Generator().manual_seed(0))
+    chain = torch.arange(19), torch.ones(19, 8), torch.zeros(19, 8)
+    expected = F.scaled_dot_product_attention(*qkv[None].chunk(3, -1), is_causal=True)[0]
+    assert torch.allclose(_kernels.Attention.apply(library, qkv, *chain), expected, atol=1e-2)
+    qkv[3, 16] = torch.nan
+    assert _kernels.Attention.apply(library, qkv, *chain).isnan().all(1).tolist() == [False] * 3 + [True] * 16
+
+
+def test_a_machine_with_no_compiler_still_trains(monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setattr("worldreps._loss.compile_kernels", _kernels.compile_kernels.__wrapped__)
+    with pytest.warns(UserWarning, match="No working C compiler"):
+        assert choose_loss(Decoder(TINY))[0] == "tree"
+
+
+def test_sizes_that_the_kernels_do_not_fit_use_pytorch():
+    assert choose_loss(Decoder(Architecture(20, 1, 24, 2, 20)))[0] == "tree"
+
+
+def test_an_edited_model_is_trained_as_edited(monkeypatch):
+    monkeypatch.setattr(model, "rotate", lambda x, cos, sin: x)
+    with pytest.warns(UserWarning, match="differs from its fast path"):
+        assert choose_loss(Decoder(TINY)) == ("plain", plain_loss)
+
+
+def test_generation_equals_qwen2s():
+    decoder = worn(Decoder(TINY, init_sd=0.3))
+    theirs = to_qwen2(decoder).generate(TOKENS, do_sample=False, max_new_tokens=9, eos_token_id=None, pad_token_id=0)
+    assert torch.equal(decoder.generate(TOKENS, 9), theirs[:, 30:])
+
+
+def test_layer_l_is_the_stream_after_block_l(paper):
+    """The authors were once off by one. transformers' last hidden state is normalised, so it is checked apart."""
+    tokens = next(paper.batches(0)).tokens[:4, :12]
+    hidden = to_qwen2(paper.model)(tokens, output_hidden_states=True).hidden_states
+    ours = [torch.tensor(representations(paper.model, tokens.numpy(), layer)) for layer in range(7)]
+    for layer in range(6):
+        assert torch.allclose(ours[layer], torch.cat([hidden[layer][:, -2], hidden[layer][:, -1]], 1), atol=1e-3)
+    assert torch.allclose(paper.model.norm(ours[6][:, 128:]), hidden[6][:, -1], atol=1e-3)
+    assert (representations(paper.model, tokens.numpy(), paper.job.config.probe_layer) == ours[5].numpy()).all()
+
+
+def test_every_site_can_be_edited():
+    decoder = Decoder(TINY)
+    assert all(not torch.allclose(decoder(TOKENS, {site: torch.zeros_like}), decoder(TOKENS)) for site in decoder.sites)
+    with pytest.raises(InputError, match="Did you mean 'resid.1'"):
+        decoder(TOKENS, {"resid1": torch.zeros_like})
+
+
+def test_weighted_loss_equals_qwen2s():
+    decoder, batch = worn(Decoder(TINY)), Batch(TOKENS, TOKENS % 3 / 2)
+    assert abs(plain_loss(decoder, batch) - qwen2_loss(to_qwen2(copy.deepcopy(decoder)), batch)) < 1e-5
