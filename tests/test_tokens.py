@@ -69,16 +69,17 @@ def test_the_loss_switch_is_the_right_way_round(loss):
     job = plan("paper", settings={"loss": loss, "cities": 50, "test_rows": 3})
     tokenizer = make_tokenizer("paper", job.world)
     lines = [line for questions in job.tests for line in questions.lines()]
-    for line, tokens, weights in zip(lines, *to_batch(job.tests, tokenizer, job.config), strict=True):
+    for line, tokens, weights in zip(lines, *to_batch(job.tests, tokenizer, job.config, 0), strict=True):
         scored = "".join(tokenizer.vocabulary[token] for token in tokens[weights == 1])
         assert scored == (line if loss == "full" else line.split("=")[1]) + "<eos>"
         assert set(weights.tolist()) == {0, 1}
 
 
-def test_later_digits_count_less():
+@pytest.mark.parametrize(("step", "factor"), [(0, 0.5), (14, 0.75), (28, 1), (40, 1)])
+def test_later_digits_count_less_at_first(step, factor):
     job = plan("smoke", "distance", settings="digit_weight=0.5")
-    weights = to_batch(job.tests, stream(job)[0], job.config).weights[0]
-    assert weights[weights > 0].tolist() == [1, 0.5, 0.25, 0.125]
+    weights = to_batch(job.tests, stream(job)[0], job.config, step).weights[0]
+    assert weights[weights > 0].tolist() == [1, factor, factor**2, factor**3]
 
 
 def test_the_training_stream_holds_no_test_question_and_has_one_shape():

@@ -89,6 +89,7 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, content):
         (CLEAN + "A,nan,4\n", "line 6: the latitude 'nan' is not a number"),
         (CLEAN + "A,4 E,4\n", "the latitude '4 E' is not a number"),
         (CLEAN + "A,1\n", "line 6: the longitude '' is not a number"),
+        (CLEAN + "Total,46.92,46.29\n", "line 6: 'Total' looks like a spreadsheet's summary"),
         (CLEAN + ",1,2\n", "line 6: the name is empty"),
         (CLEAN + "A,47,1234,8,5\n", "line 6: it has more cells"),
         (CLEAN.replace("Nan", '"Nan').replace("Quito", 'Quito"'), "line 3: a quoted cell runs over"),

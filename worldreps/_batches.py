@@ -21,13 +21,14 @@ from .job import Job
 from .tokens import PAD, Tokenizer
 
 # %% ../nbs/api/18_batches.ipynb #2bc73f4d
-def to_batch(groups: Sequence[Questions], tokenizer: Tokenizer, config: Config) -> Batch:
+def to_batch(groups: Sequence[Questions], tokenizer: Tokenizer, config: Config, step: int) -> Batch:
     """Questions as weighted tokens. The width depends on the tasks alone, so a GPU always sees the same shape."""
     encoded = [tokenizer.encode(questions) for questions in groups]
     width = max(rows.shape[1] for rows, _ in encoded)
     tokens = np.vstack([np.pad(rows, ((0, 0), (0, width - rows.shape[1]))) for rows, _ in encoded])
     into_answer = np.arange(width) - np.arange(width)[:, None]  # for each place where an answer could start
-    table = np.where(into_answer < 0, config.loss == "full", config.digit_weight ** into_answer.clip(0))
+    factor = np.interp(step, [0, 0.7 * config.steps], [config.digit_weight, 1])
+    table = np.where(into_answer < 0, config.loss == "full", factor ** into_answer.clip(0))
     table[:, 0] = 0
     weights = table.astype(np.float32)[np.concatenate([starts for _, starts in encoded])] * (tokens != PAD)
     return Batch(torch.from_numpy(tokens), torch.from_numpy(weights))
@@ -61,12 +62,13 @@ class Batches:
         """The rows of `chunk_steps` steps, with the tasks in equal shares and shuffled."""
         job, rows = self.job, self.chunk_steps * self.job.config.batch
         rng = np.random.default_rng([job.seed_for("rows"), number])
-        cities = self.cities_in_play(min((number + 1) * self.chunk_steps, job.config.steps))
+        cities = self.cities_in_play((number + 1) * self.chunk_steps)
         world = job.world if cities == len(job.world) else job.world.subset(self.order[:cities])
         each = -(-rows // len(job.tasks))
         groups = [draw(world, task, each, rng, "train", job.strategy) for task in job.tasks]
         chosen = torch.from_numpy(rng.permutation(each * len(groups))[:rows])
-        parts = [part.index_select(0, chosen) for part in to_batch(groups, self.tokenizer, job.config)]
+        whole = to_batch(groups, self.tokenizer, job.config, number * self.chunk_steps)
+        parts = [part.index_select(0, chosen) for part in whole]
         return Batch(*(part.pin_memory() if self.device.type == "cuda" else part for part in parts))
 
     def chunks(self, first: int, ahead: bool) -> Iterator[Batch]:

@@ -42,15 +42,18 @@ def _as_in(preset: str, fields: str) -> list[str]:
     return [f"{field}={getattr(PRESETS[preset], field)}" for field in fields.split()]
 
 
+_RIVAL = "optimizer=muon width=64 heads=4 mlp=128 init_sd=0.1 digit_weight=1 weight_decay=0.1 decay=0.4 steps=3000"
 _ABLATIONS = {
     "no curriculum": _as_in("paper", "curriculum"),
     "AdamW": ["optimizer=adamw", "lr=0.003"],
-    "Muon": ["optimizer=muon", "lr=0.005"],
     "unpadded answers": _as_in("paper", "pad_answers"),
     "all digits count equally": _as_in("paper", "digit_weight"),
     "full-sequence loss": _as_in("paper", "loss"),
     "the paper's text": _as_in("paper", "text"),
-    "the paper's RoPE base and schedule": _as_in("paper", "rope_base decay weight_decay beta2"),
+    "the paper's RoPE base, initial sd, decays and beta2": _as_in(
+        "paper", "rope_base init_sd decay weight_decay beta2"
+    ),
+    "Muon at width 64, 3,000 steps": _RIVAL.split(),
 }
 
 
@@ -58,14 +61,14 @@ def _trials(preset: str, settings: list[str]) -> list[_Trial]:
     config, smoke = get_config(preset, settings), preset == "smoke"
     seeds = _SEEDS[:1] if smoke else _SEEDS
     world = [f"{field}={getattr(config, field)}" for field in ("cities", "world_seed", "leading_zeros", "test_rows")]
-    capped = [*world, "decay=0", "checkpoints=10", f"steps={2 if smoke else 2000}"]
+    capped = [*world, "decay=0", "checkpoints=10", f"steps={2 if smoke else 1800}"]
     return [
         _Trial("race", "the paper's model and recipe", "paper", "angle", 0, capped),
         *(_Trial("recipe", tasks, preset, tasks, seed, settings) for tasks in _TASKS for seed in seeds),
         *(
-            _Trial("ablation", label, preset, "angle", seed, settings + changes)
+            _Trial("ablation", label, preset, "angle", seed, [*settings, *changes, *(["steps=2"] if smoke else [])])
             for label, changes in _ABLATIONS.items()
-            for seed in seeds
+            for seed in seeds[:2]
         ),
         *(_Trial("demo", "all", "smoke" if smoke else "demo", "all", seed, []) for seed in seeds),
     ]
@@ -141,8 +144,8 @@ def measure_recipe(preset: str, settings: list[str], runs: Path | None, folder: 
     scored = [name for name in seven.dropna(axis=1) if f"{name}_baseline" in seven]
     paragraphs = [
         "# What the recipes learn",
-        f"Made by `{command(['--recipe'], preset, settings)}` on {hardware(table.device[0])}. Each cell gives the seeds "
-        f"{_each(angle.seed, 'd')}. recipe.csv has each run's command and commit. Seconds are those of training steps, "
+        f"Made by `{command(['--recipe'], preset, settings)}` on {hardware(table.device[0])}. A cell gives each "
+        "seed from 0 up. recipe.csv has each run's command and commit. Seconds are those of training steps, "
         "their data included. A score is a mean absolute error or an accuracy, on held-out questions; *guess* is the "
         "score of always giving the median or the commonest answer.",
         f"## `{preset}`, one task, one core",
@@ -160,7 +163,7 @@ def measure_recipe(preset: str, settings: list[str], runs: Path | None, folder: 
             for task in scored
         ),
         "## What each departure buys",
-        "The angle task, with one thing changed and the same number of steps.",
+        "The angle task, with one thing changed and the same number of steps. The last row is a rival recipe.",
         markdown(
             _line(str(label), rows, "angle")
             for label, rows in [(f"`{preset}`", angle), *ablation.groupby("label", sort=False)]

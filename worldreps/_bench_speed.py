@@ -217,7 +217,8 @@ def measure_speed(preset: str, settings: list[str], folder: Path | None) -> str:
         "# Training speed",
         f"Made by `{command([], preset, settings)}` at commit {made['commit']}: seven tasks, seed 0, "
         f"{config.precision}, batch {config.batch}. {hardware(experiment.device.type)}, "
-        f"{torch.get_num_threads()} threads, torch {made['versions']['torch']}, transformers {version('transformers')}.",
+        f"{torch.get_num_threads()} threads, torch {made['versions']['torch']}, "
+        f"transformers {version('transformers')}.",
         f"Medians, with the least and the greatest, of {_ROUNDS} rounds of {_STEPS} steps. Ratios are taken within a "
         f"round. `{_OURS}` is what `worldreps run` uses here ({experiment.path}).",
         markdown(_standings(race)),

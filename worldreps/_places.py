@@ -107,6 +107,8 @@ def _parse(cells: list[str], width: int, columns: dict[str, int]) -> dict[str, s
     row = {column: cell[1:] if re.match(f"'{FORMULA}", cell) else cell for column, cell in row.items()}
     if not row["name"]:
         raise InputError("the name is empty. Name the place, or remove the line")
+    if row["name"].lower().rstrip(":") in ("total", "totals", "grand total", "subtotal", "sum", "average"):
+        raise InputError(f"{row['name']!r} looks like a spreadsheet's summary. Remove the line, or rename the place")
     if row.get("region") == "":
         row["region"] = "No region"
     return {**row, "lat": _degrees(row["lat"], "latitude"), "lon": _degrees(row["lon"], "longitude")}

@@ -21,13 +21,11 @@ class Recipe(BaseModel):
 
     steps: int = Field(328_125, ge=1, le=10**8, description="optimiser steps")
     batch: int = Field(128, ge=1, le=65_536, description="rows a step")
-    optimizer: Literal["adamw", "muon", "soap"] = Field(
-        "adamw", description="muon: Muon on the blocks, AdamW on the rest"
-    )
+    optimizer: Literal["adamw", "muon", "soap"] = Field("adamw", description="of the blocks' matrices")
     lr: float = Field(3e-4, gt=0, description="the peak learning rate")
     embedding_lr: float = Field(1.0, ge=0, description="the embedding's rate, as a multiple of lr")
-    momentum: float = Field(0.95, ge=0, lt=1, description="Muon's momentum")
-    beta2: float = Field(0.999, ge=0, lt=1, description="AdamW's second beta; the first is 0.9")
+    momentum: float = Field(0.95, ge=0, lt=1, description="of SOAP and Muon")
+    beta2: float = Field(0.999, ge=0, lt=1, description="of AdamW and SOAP; AdamW's beta1 is 0.9")
     weight_decay: float = Field(0.01, ge=0, description="on matrices, not on biases or gains")
     warmup: int = Field(50, ge=0, description="steps over which the rate rises")
     decay: float = Field(1.0, ge=0, le=1, description="the last share of the steps, in which the rate falls to 0")
@@ -50,7 +48,9 @@ class Config(Recipe):
     text: Literal["paper", "compact", "city"] = Field("paper", description="how a question is written")
     pad_answers: bool = Field(False, description="write numbers at full width, as 0769")
     loss: Literal["full", "answer"] = Field("full", description="which tokens are scored")
-    digit_weight: float = Field(1.0, gt=0, le=1, description="how much each answer token counts, against the last")
+    digit_weight: float = Field(
+        1.0, gt=0, le=1, description="an answer token's weight against the one before, at first"
+    )
 
     layers: int = Field(6, ge=1, le=128, description="blocks")
     width: int = Field(128, ge=2, le=8192, description="of the residual stream")
@@ -71,38 +71,43 @@ class Config(Recipe):
         return self
 
 # %% ../nbs/api/11_config.ipynb #17624885
-_SMALL: dict[str, Any] = dict(
+_LAPTOP: dict[str, Any] = dict(
+    cities=200,
     leading_zeros=False,
+    curriculum=0.4,
+    text="compact",
     pad_answers=True,
     loss="answer",
+    digit_weight=0.2,
     layers=4,
-    width=64,
-    mlp=128,
+    width=48,
+    heads=6,
+    mlp=96,
     rope_base=100,
-    optimizer="muon",
+    init_sd=0.05,
+    steps=3500,
+    batch=112,
+    optimizer="soap",
     lr=5e-3,
     beta2=0.99,
-    weight_decay=0.1,
-    decay=0.4,
+    weight_decay=0.2,
+    decay=0.6,
     checkpoints=10,
     test_rows=500,
 )
-_LAPTOP = _SMALL | dict(cities=200, text="compact", curriculum=0.4, batch=112, steps=3000)
+_DEMO: dict[str, Any] = dict(cities=5075, curriculum=0, text="city", embedding_lr=4, batch=224)
+_SMOKE: dict[str, Any] = dict(cities=60, layers=2, width=32, heads=2, mlp=64, batch=32, steps=40, warmup=5)
 
 PRESETS = {
-    "demo": Config(**_SMALL | dict(text="city", embedding_lr=4, batch=224, steps=4000)),
-    "laptop": Config(**_LAPTOP),
+    "demo": Config.model_validate(_LAPTOP | _DEMO),
+    "laptop": Config.model_validate(_LAPTOP),
     "paper": Config.model_validate({}),
-    "smoke": Config(
-        **_LAPTOP
-        | dict(
-            cities=60, layers=2, width=32, heads=2, mlp=64, batch=32, steps=40, warmup=5, checkpoints=2, test_rows=24
-        )
-    ),
+    "smoke": Config.model_validate(_LAPTOP | _SMOKE | dict(checkpoints=2, test_rows=24)),
 }
 
 # %% ../nbs/api/11_config.ipynb #04d2b3ef
 Settings = Mapping[str, Any] | Iterable[str] | str
+_FOR_MANY_TASKS = {"laptop": {"steps": 8000}}
 
 
 def _parse(settings: Settings) -> dict[str, Any]:
@@ -117,12 +122,13 @@ def _parse(settings: Settings) -> dict[str, Any]:
     return parsed
 
 
-def get_config(preset: str = "demo", settings: Settings = ()) -> Config:
-    """A preset, with some fields changed."""
-    base = PRESETS[check_name("preset", preset, PRESETS)]
+def get_config(preset: str = "demo", settings: Settings = (), tasks: int = 1) -> Config:
+    """A preset for a model of so many `tasks`, with some fields changed."""
+    base = PRESETS[check_name("preset", preset, PRESETS)].model_dump()
+    base |= _FOR_MANY_TASKS.get(preset, {}) if tasks > 3 else {}
     changes = {check_name("field", name, Config.model_fields): value for name, value in _parse(settings).items()}
     try:
-        return Config.model_validate(base.model_dump() | changes)
+        return Config.model_validate(base | changes)
     except ValidationError as error:
         first = error.errors()[0]
         where = f"{first['loc'][0]}={first['input']}" if first["loc"] else "settings"

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from .config import PRESETS, Config, Settings, get_config
+from .config import Config, Settings, get_config
 from .data import Questions, Strategy, cross_regional, draw, regional, scramble, uniform
 from .errors import InputError
 from .task import TASKS, Task, get_tasks
@@ -69,8 +69,9 @@ class Job:
         """The command that trains this job."""
         words = ["worldreps", "run", "--preset", self.preset, "--tasks", ",".join(task.name for task in self.tasks)]
         words += ["--seed", str(self.seed), *(["--world", self.world_file] if self.world_file else [])]
+        unchanged = get_config(self.preset, tasks=len(self.tasks))
         for name, value in self.config:
-            if value != getattr(PRESETS[self.preset], name):
+            if value != getattr(unchanged, name):
                 words += ["--set", f"{name}={value}"]
         return shlex.join(words)
 
@@ -120,7 +121,8 @@ def plan(
     world: World | str | Path | None = None,
 ) -> Job:
     """A job that is known to be possible. `world` is a `World` or a CSV file, in place of the preset's cities."""
-    config, chosen, seed = get_config(preset, settings), get_tasks(tasks), check_seed(seed)
+    chosen, seed = get_tasks(tasks), check_seed(seed)
+    config = get_config(preset, settings, len(chosen))
     file = "" if world is None else "FILE" if isinstance(world, World) else Path(world).name
     job = Job(preset, config, get_world(config, world), chosen, seed, file)
     job.check_trainable(job.world)

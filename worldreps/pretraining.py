@@ -57,7 +57,7 @@ class Experiment:
     def examine(self, step: int) -> dict[str, float]:
         """The loss and each task's score on the test questions."""
         job, loss = self.job, plain_loss if self.device.type == "cuda" else self.loss
-        whole = to_batch(job.tests, self.tokenizer, job.config)
+        whole = to_batch(job.tests, self.tokenizer, job.config, job.config.steps)
         parts = map(Batch, *(part.to(self.device).split(256) for part in whole))
         total = sum(loss(self.model, part) * part.weights.sum() for part in parts)
         scores = {q.task.name: q.task.score(ask(self.model, self.tokenizer, q), q.answers) for q in job.tests}

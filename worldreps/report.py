@@ -158,14 +158,16 @@ A reply that is not a number counts as the worst possible error.</p>
 <div class="table"><table><tr>{% for name in scores %}<th{% if loop.index > 2 %}
 class="number"{% endif %}>{{ name }}</th>{% endfor %}</tr>
 {% for row in scores.values %}<tr><td>{{ row[0] }}</td><td>{{ row[1] }}</td>
-{% for x in row[2:] %}<td class="number">{{ ("{:,.0f}" if x >= 100 else "{:.1f}" if x > 1 else "{:.3f}").format(x) }}</td>{% endfor %}</tr>
+{% for x in row[2:] %}<td class="number">
+{{ ("{:,.0f}" if x >= 100 else "{:.1f}" if x > 1 else "{:.3f}").format(x) }}</td>{% endfor %}</tr>
 {% endfor %}</table></div>
 <h2>Curves</h2>
 {{ picture("curves", "Loss, probe R² and scores against the training step") }}
 <h2>Some questions</h2>
 <p>The first test questions of each task. The model is not shown the names.{% if c.pad_answers %} It writes numbers
 with leading zeros.{% endif %}</p>
-<div class="table"><table><tr><th>question</th><th>cities</th><th class="number">answer</th><th class="number">model</th></tr>
+<div class="table"><table><tr><th>question</th><th>cities</th>
+<th class="number">answer</th><th class="number">model</th></tr>
 {% for row in run.examples.itertuples() %}<tr><td><code>{{ row.question }}</code></td><td>{{ row.cities }}</td>
 <td class="number">{{ row.answer }}</td><td class="number">{{ row.model }}</td></tr>
 {% endfor %}</table></div>

@@ -106,7 +106,7 @@ class Run:
     @cached_property
     def curves(self) -> pd.DataFrame:
         """Losses, scores and the probe's R², a row for each checkpoint."""
-        return pd.read_csv(self.folder / "curves.csv", float_precision="round_trip")
+        return pd.read_csv(self.folder / "curves.csv")
 
     @cached_property
     def examples(self) -> pd.DataFrame:
