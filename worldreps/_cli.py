@@ -56,25 +56,28 @@ def run(
     force: Annotated[bool, typer.Option("--force", help="Train again, even if the run is in the store.")] = False,
 ) -> None:
     """Train one model and write its report."""
+    from worldreps._launch import execute, find_notebook
     from worldreps.job import plan
-    from worldreps.store import Run, is_complete, reuse, run_folder, say, writable
+    from worldreps.store import Run, is_complete, reuse, run_folder, say, turn, writable
 
     settings = _settings(changes, context)
     job = plan(preset, tasks, seed, settings, world)
+    if job.config.device == "cuda":
+        from worldreps.training import choose_device
+
+        choose_device(job.config)
     folder = run_folder(job, runs)
     out = writable(out, "the report") if out else folder
-    if is_complete(folder) and not force:
-        from worldreps.report import write_report
+    with turn(folder, "command"):  # so that the notebook kept with a run is the one that trained it
+        if is_complete(folder) and not force:
+            from worldreps.report import write_report
 
-        write_report(reuse(folder), out)
-    else:
-        from worldreps._launch import execute, find_notebook
-
-        writable(folder.parent, "runs")
-        say(f"Starting {job.name}: {len(job.world):,} cities, {job.config.steps:,} steps.")
-        parameters = {"preset": preset, "tasks": tasks, "seed": seed, "settings": settings, "force": force}
-        parameters |= {"world": str(world or ""), "runs": str(folder.parent), "out": str(out)}
-        execute(find_notebook("pretrain"), parameters, folder / "notebook.ipynb")
+            write_report(reuse(folder), out)
+        else:
+            say(f"Starting {job.name}: {len(job.world):,} cities, {job.config.steps:,} steps.")
+            parameters = {"preset": preset, "tasks": tasks, "seed": seed, "settings": settings, "force": force}
+            parameters |= {"world": str(world or ""), "runs": str(folder.parent), "out": str(out)}
+            execute(find_notebook("pretrain"), parameters, folder / "notebook.ipynb")
     metrics = Run(folder).metrics
     print(f"Held-out probe R² {metrics['probe_r2']:.3f} (untrained {metrics['probe_r2_untrained']:.3f})")
     print(f"Run:    {folder}\nReport: {out / 'report.html'}")

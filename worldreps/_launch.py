@@ -23,6 +23,7 @@ from nbclient.exceptions import DeadKernelError
 import worldreps
 from ._files import write_file
 from .errors import InputError, RunFailed, TrainingDiverged, check_name
+from .store import say
 
 # %% ../nbs/api/21_launch.ipynb #02706b98
 def _kernel_manager(folder: str) -> type[AsyncKernelManager]:
@@ -77,6 +78,10 @@ def execute(source: Path, parameters: Mapping[str, Any], target: Path) -> None:
             write_file(failed, draft.read_bytes())
             cause = error.evalue if error.ename == TrainingDiverged.__name__ else f"{error.ename}: {error.evalue}"
             raise RunFailed(f"{cause}\nThe notebook is saved as {failed}") from None
+        except KeyboardInterrupt:
+            logging.getLogger("asyncio").setLevel(logging.CRITICAL)  # or it reports the task that we cut short
+            say("\nStopped. Repeat the command to resume from the last checkpoint.")
+            raise
         except DeadKernelError:
             raise RunFailed(
                 "The kernel was killed, perhaps for want of memory. Repeat the command to resume."

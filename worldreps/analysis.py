@@ -114,13 +114,12 @@ def pca(features: ArrayLike, components: int = 3) -> np.ndarray:
 
 
 def probe_view(features: ArrayLike, fitted: Probe) -> np.ndarray:
-    """The probe's reading of each row, then the first principal component of what remains, in the same units."""
+    """The probe's reading of each row, then the first principal component of what remains."""
     x = _matrix(features, "features", 2)
     if x.shape[1] != len(fitted.weights) or x.shape[1] <= fitted.weights.shape[1]:
         raise InputError("The features must be those that the probe reads, and more than its targets.")
     plane = np.linalg.qr(fitted.weights).Q
-    stretch = np.linalg.norm(fitted.weights, axis=0).mean()
-    return np.column_stack([fitted.predict(x), stretch * pca(x - x @ plane @ plane.T, 1)])
+    return np.column_stack([fitted.predict(x), pca(x - x @ plane @ plane.T, 1)])
 
 # %% ../nbs/api/15_analysis.ipynb #bf6480cc
 def _hsic(x: np.ndarray, y: np.ndarray, debiased: bool) -> float:

@@ -56,18 +56,20 @@ class Job:
     seed: int
     world_file: str = ""  # the name of the user's file, if the world is theirs
 
+    def _tasks(self, between: str) -> str:
+        return "all" if self.tasks == tuple(TASKS.values()) else between.join(task.name for task in self.tasks)
+
     @cached_property
     def name(self) -> str:
         """The name of the run's folder."""
         config = self.config.model_dump(exclude={"device", "compile"})
         identity = digest([FORMAT, config, self.world.fingerprint(), list(map(_definition, self.tasks)), self.seed])
-        tasks = "all" if self.tasks == tuple(TASKS.values()) else "+".join(task.name for task in self.tasks)
-        return f"{self.preset}-{tasks}-seed{self.seed}-{identity[:10]}"
+        return f"{self.preset}-{self._tasks('+')}-seed{self.seed}-{identity[:10]}"
 
     @property
     def command(self) -> str:
         """The command that trains this job."""
-        words = ["worldreps", "run", "--preset", self.preset, "--tasks", ",".join(task.name for task in self.tasks)]
+        words = ["worldreps", "run", "--preset", self.preset, "--tasks", self._tasks(",")]
         words += ["--seed", str(self.seed), *(["--world", self.world_file] if self.world_file else [])]
         unchanged = get_config(self.preset, tasks=len(self.tasks))
         for name, value in self.config:

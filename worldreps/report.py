@@ -56,7 +56,7 @@ def plot_forming(run: Run) -> Figure:
     figure = _figure(run, 13, 0.2 + rows * (0.4 + 4.2 * _tallness(run)))
     for place, row in enumerate(run.curves.iloc[shown].itertuples(), 1):
         ax = figure.add_subplot(rows, 3, place)
-        title = f"{f'step {row.step:,}' if row.step else 'untrained'}: R² {row.probe_r2:.2f}"
+        title = f"{f'step {row.step:,}' if row.step else 'untrained'}: R² {row.probe_r2:.3f}"
         plot_points(ax, run.decoded(row.step), world.regions, title, frame=world.xy)
         ax.set_axis_off()
     return figure
@@ -69,8 +69,9 @@ def plot_views(run: Run) -> Figure:
     front, top, side = figure.subplots(1, 3)
     plot_points(front, components, world.regions, "Principal components 1 and 2", ("PC 1", "PC 2"))
     plot_points(top, components[:, ::2], world.regions, "Principal components 1 and 3", ("PC 1", "PC 3"))
-    labels = "x (grid units)", "first PC of the rest (grid units)"
+    labels = "x (grid units)", "PC 1 of what remains"
     plot_points(side, view[:, ::2], world.regions, "The probe view, from the side", labels)
+    side.set_aspect("auto")  # its two axes have different units
     return figure
 
 # %% ../nbs/api/20_report.ipynb #a25a9953
@@ -84,7 +85,7 @@ def plot_curves(run: Run) -> Figure:
     figure = _figure(run, 13, 0.2 + 2.7 * rows)
     loss, r2, *rest = axes = [figure.add_subplot(rows, 3, place + 1) for place in range(panels)]
     loss.plot(curves.step, curves.test_loss, ".-", color="black", label="test")
-    loss.plot(curves.step, curves.train_loss, ".:", color="#777777", label="training, since the last checkpoint")
+    loss.plot(curves.step, curves.train_loss, ".:", color="#777777", label="training")
     loss.set(title="loss", ylabel="nats a token")
     r2.plot(curves.step, curves.probe_r2, ".-", color="black")
     r2.axhline(run.metrics["probe_r2_untrained"], color="#777777", linestyle="--", label="untrained")
@@ -162,6 +163,9 @@ class="number"{% endif %}>{{ name }}</th>{% endfor %}</tr>
 {{ ("{:,.0f}" if x >= 100 else "{:.1f}" if x > 1 else "{:.3f}").format(x) }}</td>{% endfor %}</tr>
 {% endfor %}</table></div>
 <h2>Curves</h2>
+{% if c.digit_weight < 1 or c.curriculum %}<p>Training starts easy and gets harder
+({{ "more cities, " if c.curriculum }}{{ "more weight on the last digits, " if c.digit_weight < 1 }}step by step), so its
+own loss can rise. The test is the same throughout.</p>{% endif %}
 {{ picture("curves", "Loss, probe R² and scores against the training step") }}
 <h2>Some questions</h2>
 <p>The first test questions of each task. The model is not shown the names.{% if c.pad_answers %} It writes numbers

@@ -191,24 +191,31 @@ def run_folder(job: Job, runs: str | Path | None = None) -> Path:
 
 
 @contextmanager
-def claim(folder: Path, force: bool = False) -> Iterator[None]:
-    """Hold the sole right to write a run. With `force`, start it afresh."""
-    lock = FileLock(writable(folder.parent / ".locks", "runs") / folder.name)
+def turn(folder: Path, role: str) -> Iterator[None]:
+    """Wait until no other process has this role for this run, and hold it."""
+    lock = FileLock(writable(folder.parent / ".locks", "runs") / f"{folder.name}.{role}")
     try:
         lock.acquire(timeout=0)
     except Timeout:
-        say(f"Another process is training {folder.name}. Waiting for it.")
+        say(f"Another process is working on {folder.name}. Waiting for it.")
         lock.acquire()
     except OSError as error:
         raise InputError(f"Cannot keep runs in {folder.parent}: {error.strerror}. Choose another folder.") from None
     try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def claim(folder: Path, force: bool = False) -> Iterator[None]:
+    """Hold the sole right to train a run. With `force`, start it afresh."""
+    with turn(folder, "trainer"):
         discarded = folder.with_name(f".{folder.name}.discarded")
         shutil.rmtree(discarded, ignore_errors=True)
         if force and folder.exists():
             shutil.rmtree(folder.rename(discarded))  # renamed first, so that a kill cannot leave half of it
         yield
-    finally:
-        lock.release()
 
 # %% ../nbs/api/17_store.ipynb #12111b34
 def begin(folder: Path, job: Job, tokenizer: Tokenizer, architecture: dict[str, Any], setup: dict[str, Any]) -> None:

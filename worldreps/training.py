@@ -125,6 +125,14 @@ def _advance(stepper: Stepper, stream: Iterator[Any], start: int, stop: int, bar
     return total.item() / (stop - start)
 
 # %% ../nbs/api/14_training.ipynb #2409c537
+_BAR = {
+    "bar_format": "{percentage:3.0f}%|{bar}| {n}/{total}, {remaining} left{postfix}",
+    "ncols": 79,
+    "mininterval": 1,
+    "smoothing": 0,  # the estimate then includes the time spent at checkpoints
+}
+
+
 def train(
     model: nn.Module,
     loss: Loss,
@@ -144,33 +152,25 @@ def train(
         warnings.warn("This processor only emulates bfloat16, so float32 would be faster.", stacklevel=2)
     curves = _restore(folder, stepper)
 
-    def checkpoint(row: _Row) -> None:
+    def checkpoint(row: _Row) -> str:
+        """Measure and save, and return the first number from each callback, to show in the progress bar."""
         model.eval()
         with torch.no_grad():
-            for callback in callbacks:
-                row |= callback(int(row["step"]))
-        curves.append(row)
+            results = [callback(int(row["step"])) for callback in callbacks]
+        curves.append(row | {name: value for result in results for name, value in result.items()})
         _save(folder, stepper, curves)
+        return ", ".join(f"{name} {value:.2f}" for result in results for name, value in list(result.items())[:1])
 
     if not curves:
         checkpoint({"step": 0, "seconds": 0.0, "cpu_seconds": 0.0})
     done, parts = int(curves[-1]["step"]), min(recipe.checkpoints, recipe.steps)
     stream = batches(done)
-    with tqdm(
-        desc="training",
-        total=recipe.steps,
-        initial=done,
-        unit="step",
-        ncols=100,
-        mininterval=1,
-        smoothing=0,
-        disable=not progress,
-    ) as bar:
+    with tqdm(total=recipe.steps, initial=done, disable=not progress, **_BAR) as bar:
         for stop in (recipe.steps * part // parts for part in range(len(curves), parts + 1)):
             last, wall, cpu = curves[-1], time.perf_counter(), time.process_time()
             mean = _advance(stepper, stream, int(last["step"]), stop, bar)
             seconds = last["seconds"] + time.perf_counter() - wall
             cpu_seconds = last["cpu_seconds"] + time.process_time() - cpu
-            bar.set_postfix_str(f"loss {mean:.3f}", refresh=False)
-            checkpoint({"step": stop, "seconds": seconds, "cpu_seconds": cpu_seconds, "train_loss": mean})
+            row = {"step": stop, "seconds": seconds, "cpu_seconds": cpu_seconds, "train_loss": mean}
+            bar.set_postfix_str(checkpoint(row))
     return pd.DataFrame(curves)
