@@ -73,7 +73,8 @@ class Experiment:
                 f"Training stopped: activations are NaN or infinite at step {step}. Lower lr or init_sd."
             )
         found = probe(cities, job.world.xy[rows])
-        write_file(at_step(folder, "representations", step), save({"cities": cities, "decoded": found.predictions}))
+        arrays = {"cities": np.ascontiguousarray(cities), "decoded": np.ascontiguousarray(found.predictions)}
+        write_file(at_step(folder, "representations", step), save(arrays))
         return {"probe_r2": found.r2, "probe_error": found.error}
 
 # %% ../nbs/api/19_pretraining.ipynb #0d0aaec9
