@@ -112,8 +112,11 @@ def test_names_stay_text_in_the_report(hostile):
 
 
 def test_a_finished_run_gives_its_report_without_a_kernel(cli, smoke_run, tmp_path, monkeypatch):
-    monkeypatch.setattr("worldreps._launch.execute", None)
-    status, out, err = cli(f"run --preset smoke --runs {smoke_run.folder.parent} --out here")
+    executed = []
+    monkeypatch.setattr("worldreps._launch.execute", lambda source, _, target: executed.append(target.touch()))
+    for _ in range(2):  # the first only adds the notebook that the run lacks
+        status, out, err = cli(f"run --preset smoke --runs {smoke_run.folder.parent} --out here")
+    assert len(executed) == 1
     assert status == 0 and "Reusing" in err and "report.html" in out
     assert sorted(path.name for path in (tmp_path / "here").iterdir()) == ["map.png", "metrics.json", "report.html"]
     metrics = json.loads((tmp_path / "here/metrics.json").read_text())

@@ -1,7 +1,8 @@
 """Our decoder against transformers, and each fast path against the plain model."""
 
-import copy
 import shutil
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.nn import functional as F
 
 from worldreps import _kernels, model
 from worldreps._baselines import qwen2_loss, qwen2_name, to_qwen2
-from worldreps._loss import Batch, choose_loss, make_tree, plain_loss, tree_loss
+from worldreps._loss import Batch, _can_compile, choose_loss, make_tree, plain_loss, tree_loss
 from worldreps.analysis import representations
 from worldreps.errors import InputError
 from worldreps.job import plan
@@ -66,7 +67,7 @@ def test_logits_equal_qwen2s(paper):
 @pytest.mark.parametrize("kernels", [pytest.param(True, marks=needs_compiler), False])
 def test_the_fast_loss_and_gradients_equal_qwen2s_on_the_papers_batch(paper, kernels):
     batch, twin = next(paper.batches(0)), to_qwen2(paper.model)
-    path, loss = choose_loss(paper.model, kernels)
+    path, loss = choose_loss(paper.model, 60, kernels)
     assert path == ("tree with kernels" if kernels else "tree")
     ours = loss(paper.model, batch)
     theirs = twin(batch.tokens, batch.tokens != 0, labels=batch.tokens.masked_fill(batch.tokens == 0, -100)).loss
@@ -107,17 +108,50 @@ def test_a_machine_with_no_compiler_still_trains(monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     monkeypatch.setattr("worldreps._loss.compile_kernels", _kernels.compile_kernels.__wrapped__)
     with pytest.warns(UserWarning, match="No working C compiler"):
-        assert choose_loss(Decoder(TINY))[0] == "tree"
+        assert choose_loss(Decoder(TINY), 12)[0] == "tree"
 
 
 def test_sizes_that_the_kernels_do_not_fit_use_pytorch():
-    assert choose_loss(Decoder(Architecture(20, 1, 24, 2, 20)))[0] == "tree"
+    assert choose_loss(Decoder(Architecture(20, 1, 24, 2, 20)), 12)[0] == "tree"
 
 
-def test_an_edited_model_is_trained_as_edited(monkeypatch):
-    monkeypatch.setattr(model, "rotate", lambda x, cos, sin: x)
+def windowed(q, k, v, is_causal, attend=F.scaled_dot_product_attention):
+    return attend(q, k, v, torch.ones(q.shape[2], k.shape[2], dtype=bool).tril().triu(-20))
+
+
+def capped(self, tokens, forward=Decoder.forward):
+    return 30 * torch.tanh(forward(self, tokens) / 30)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        (model, "rotate", lambda x, cos, sin: x),
+        (model, "F", SimpleNamespace(silu=F.silu, scaled_dot_product_attention=windowed)),
+        (Decoder, "forward", capped),
+    ],
+)
+def test_an_edited_model_is_trained_as_edited(monkeypatch, edit):
+    monkeypatch.setattr(*edit)
     with pytest.warns(UserWarning, match="differs from its fast path"):
-        assert choose_loss(Decoder(TINY)) == ("plain", plain_loss)
+        assert choose_loss(Decoder(TINY, init_sd=0.05), 30) == ("plain", plain_loss)
+
+
+def test_the_plain_model_can_be_asked_for():
+    assert Experiment(plan("smoke", settings="tree=false")).loss is plain_loss
+
+
+def test_a_failure_of_torch_compile_is_a_warning(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function: Mock(side_effect=RuntimeError("no compiler")))
+    with pytest.warns(UserWarning, match="no compiler"):
+        assert not _can_compile(torch.device("cpu"))
+
+
+def test_bfloat16_does_not_round_the_loss_itself():
+    decoder, batch = Decoder(TINY), Batch(TOKENS, torch.ones(TOKENS.shape))
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = F.cross_entropy(decoder(TOKENS[:, :-1]).float().mT, TOKENS[:, 1:])
+        assert abs(plain_loss(decoder, batch) - expected) < 1e-5
 
 
 def test_generation_equals_qwen2s():
@@ -146,4 +180,4 @@ def test_every_site_can_be_edited():
 
 def test_weighted_loss_equals_qwen2s():
     decoder, batch = worn(Decoder(TINY)), Batch(TOKENS, TOKENS % 3 / 2)
-    assert abs(plain_loss(decoder, batch) - qwen2_loss(to_qwen2(copy.deepcopy(decoder)), batch)) < 1e-5
+    assert abs(plain_loss(decoder, batch) - qwen2_loss(to_qwen2(decoder), batch)) < 1e-5

@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -30,7 +31,7 @@ def arrays(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.glob("*/*.safetensors")}
 
 
-def interrupt(job, runs, monkeypatch, at):
+def interrupt(job, runs, monkeypatch, at, force=False):
     examine = Experiment.examine
 
     def stop(self, step):
@@ -40,7 +41,7 @@ def interrupt(job, runs, monkeypatch, at):
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Experiment, "examine", stop)
-        pretrain(job, runs)
+        pretrain(job, runs, force)
 
 
 @pytest.mark.parametrize(
@@ -97,6 +98,23 @@ def test_a_finished_run_is_reused_and_other_code_is_said_aloud(monkeypatch, caps
     assert again.metrics["seconds"] != first.metrics["seconds"] and again.metrics["scores"] == first.metrics["scores"]
 
 
+def test_a_forced_run_keeps_the_old_one_until_it_has_finished(tmp_path, monkeypatch):
+    first = pretrain(quick(), tmp_path)
+    previous = Path(f"{first.folder}.previous")
+    for at in (16, 8):
+        interrupt(quick(), tmp_path, monkeypatch, at, force=True)
+        assert Run(previous).metrics == first.metrics and len(arrays(first.folder)) == at // 4
+    assert len(pretrain(quick(), tmp_path).record["attempts"]) == 2 and not previous.exists()
+
+
+@pytest.mark.parametrize("name", ["resume.safetensors", "weights/00000008.safetensors"])
+def test_a_damaged_checkpoint_is_named(tmp_path, monkeypatch, name):
+    interrupt(quick(), tmp_path, monkeypatch, 16)
+    (run_folder(quick(), tmp_path) / name).write_bytes(b"half")
+    with pytest.raises(InputError, match=f"{name} is damaged"):
+        pretrain(quick(), tmp_path)
+
+
 def test_resuming_with_other_code_is_said_aloud(tmp_path, monkeypatch, capsys):
     interrupt(quick(), tmp_path, monkeypatch, 16)
     monkeypatch.setattr(store, "code_fingerprint", lambda: "edited")
@@ -134,6 +152,9 @@ def test_the_stored_run_is_the_one_that_was_measured(smoke_run):
 
 def test_a_newer_format_and_a_damaged_run_are_refused(smoke_run, tmp_path):
     copy = shutil.copytree(smoke_run.folder, tmp_path / "copy")
+    (copy / "weights/00000040.safetensors").write_bytes(b"half")
+    with pytest.raises(InputError, match="damaged"):
+        Run(copy).model()
     (copy / "run.json").write_text(json.dumps(smoke_run.record | {"format": 99}))
     with pytest.raises(InputError, match="Upgrade worldreps"):
         Run(copy)
@@ -174,11 +195,11 @@ def test_the_gpu_loss_is_one_graph_that_never_recompiles():
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("precision", "optimizer"), [("float32", "soap"), ("bfloat16", "adamw")])
 @pytest.mark.parametrize("compiled", [True, False])
-def test_a_gpu_trains_and_resumes_as_the_cpu_does(tmp_path, monkeypatch, precision, compiled):
-    job = quick(device="cuda", precision=precision, compile=compiled, optimizer="adamw")
+def test_a_gpu_trains_and_resumes_as_the_cpu_does(tmp_path, monkeypatch, precision, optimizer, compiled):
+    job = quick(device="cuda", precision=precision, compile=compiled, optimizer=optimizer)
     interrupt(job, tmp_path / "gpu", monkeypatch, 16)
-    gpu, cpu = pretrain(job, tmp_path / "gpu"), pretrain(quick(device="cpu", optimizer="adamw"), tmp_path / "cpu")
+    gpu, cpu = pretrain(job, tmp_path / "gpu"), pretrain(quick(optimizer=optimizer), tmp_path / "cpu")
     assert gpu.record["attempts"][-1]["device"] == "cuda"
     assert np.allclose(gpu.curves.test_loss, cpu.curves.test_loss, atol=0.05)

@@ -93,6 +93,8 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, content):
         (CLEAN + ",1,2\n", "line 6: the name is empty"),
         (CLEAN + "A,47,1234,8,5\n", "line 6: it has more cells"),
         (CLEAN.replace("Nan", '"Nan').replace("Quito", 'Quito"'), "line 3: a quoted cell runs over"),
+        ("name,lat,lon,note,source\nKöln,50,93,6,95,,\n", "line 2: it has more cells"),
+        ('name,lat,lon\n"Paris,48.85,2.35\n"Rome",41.9,12.5\n', "line 2: a quoted cell runs over"),
         (b"PK\x03\x04\x00\x00", "not a text file"),
     ],
 )

@@ -82,4 +82,4 @@ def qwen2_loss(twin: Any, batch: Batch, masked: bool = True) -> Tensor:
     """Our weighted loss, from the logits of `transformers`."""
     logits = twin(batch.tokens, attention_mask=batch.tokens != PAD if masked else None).logits[:, :-1]
     surprise = F.cross_entropy(logits.flatten(0, 1).float(), batch.tokens[:, 1:].flatten(), reduction="none")
-    return surprise @ batch.weights[:, 1:].flatten() / batch.weights[:, 1:].sum()
+    return (surprise * batch.weights[:, 1:].flatten()).sum() / batch.weights[:, 1:].sum()

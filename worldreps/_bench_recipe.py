@@ -22,6 +22,7 @@ from ._bench_tables import command, hardware, markdown, save_page
 from .config import PRESETS, get_config
 from .job import plan
 from .pretraining import pretrain
+from .store import run_folder
 
 # %% ../nbs/api/26_bench_recipe.ipynb #87799843
 _SEEDS = 0, 1, 2
@@ -50,9 +51,10 @@ _ABLATIONS = {
     "all digits count equally": _as_in("paper", "digit_weight"),
     "full-sequence loss": _as_in("paper", "loss"),
     "the paper's text": _as_in("paper", "text"),
-    "the paper's RoPE base, initial sd, decays and beta2": _as_in(
-        "paper", "rope_base init_sd decay weight_decay beta2"
+    "the paper's RoPE base, initial sd, batch, decays and beta2": _as_in(
+        "paper", "rope_base init_sd batch decay weight_decay beta2"
     ),
+    "the paper's size of model, 400 steps": [*_as_in("paper", "layers width heads mlp"), "steps=400"],
     "Muon at width 64, 3,000 steps": _RIVAL.split(),
 }
 
@@ -67,17 +69,18 @@ def _trials(preset: str, settings: list[str]) -> list[_Trial]:
         *(_Trial("recipe", tasks, preset, tasks, seed, settings) for tasks in _TASKS for seed in seeds),
         *(
             _Trial("ablation", label, preset, "angle", seed, [*settings, *changes, *(["steps=2"] if smoke else [])])
+            for seed in seeds[:1]
             for label, changes in _ABLATIONS.items()
-            for seed in seeds[:2]
         ),
         *(_Trial("demo", "all", "smoke" if smoke else "demo", "all", seed, []) for seed in seeds),
     ]
 
 # %% ../nbs/api/26_bench_recipe.ipynb #001a7075
 def _measure(trial: _Trial, runs: Path | None) -> dict[str, Any]:
-    run = pretrain(plan(trial.preset, trial.tasks, trial.seed, trial.settings), runs, progress=False)
+    job = plan(trial.preset, trial.tasks, trial.seed, [*trial.settings, "device=cpu"])
+    run = pretrain(job, run_folder(job, runs).with_name("benchmark"), progress=False)
     made = run.record["attempts"][-1]
-    seconds = run.curves["cpu_seconds" if made["threads"] == 1 and made["device"] == "cpu" else "seconds"]
+    seconds = run.curves["cpu_seconds" if made["threads"] == 1 else "seconds"]
     return {
         "part": trial.part,
         "label": trial.label,
@@ -87,7 +90,7 @@ def _measure(trial: _Trial, runs: Path | None) -> dict[str, Any]:
         **{name: run.metrics[name] for name in ("probe_r2", "probe_r2_untrained")},
         **run.metrics["scores"],
         **{f"{task}_baseline": score for task, score in run.metrics["baselines"].items()},
-        **{name: made[name] for name in ("threads", "device", "commit")},
+        **{name: made[name] for name in ("threads", "commit")},
         "command": run.record["command"],
     }
 
@@ -144,7 +147,7 @@ def measure_recipe(preset: str, settings: list[str], runs: Path | None, folder: 
     scored = [name for name in seven.dropna(axis=1) if f"{name}_baseline" in seven]
     paragraphs = [
         "# What the recipes learn",
-        f"Made by `{command(['--recipe'], preset, settings)}` on {hardware(table.device[0])}. A cell gives each "
+        f"Made by `{command(['--recipe'], preset, settings)}` on {hardware('cpu')}. A cell gives each "
         "seed from 0 up. recipe.csv has each run's command and commit. Seconds are those of training steps, "
         "their data included. A score is a mean absolute error or an accuracy, on held-out questions; *guess* is the "
         "score of always giving the median or the commonest answer.",
@@ -163,7 +166,8 @@ def measure_recipe(preset: str, settings: list[str], runs: Path | None, folder: 
             for task in scored
         ),
         "## What each departure buys",
-        "The angle task, with one thing changed and the same number of steps. The last row is a rival recipe.",
+        "The angle task, with one thing changed and the same number of steps. "
+        "The last two rows keep the time roughly equal instead.",
         markdown(
             _line(str(label), rows, "angle")
             for label, rows in [(f"`{preset}`", angle), *ablation.groupby("label", sort=False)]

@@ -40,11 +40,13 @@ class _Contender:
     stepper: Stepper
     batches: Iterator[Batch]
     arrange: Callable[[list[Batch]], list[Batch]]
+    lookahead: int = 1  # it arranges so many times the batches that it needs, and trains on an even sample of them
 
     def round(self, steps: int = _STEPS) -> float:
         """Train for a few steps, and return the seconds that each took."""
         start = time.perf_counter()
-        losses = [self.stepper(0, batch).clone() for batch in self.arrange(list(islice(self.batches, steps)))]
+        batches = self.arrange(list(islice(self.batches, steps * self.lookahead)))
+        losses = [self.stepper(0, batch).clone() for batch in batches[self.lookahead // 2 :: self.lookahead]]
         losses[-1].item()  # waits for a GPU
         return (time.perf_counter() - start) / steps
 
@@ -58,7 +60,8 @@ def _contenders(experiment: Experiment) -> dict[str, _Contender]:
     ours, theirs = partial(copy.deepcopy, experiment.model), partial(to_qwen2, experiment.model)
 
     def enter(model: torch.nn.Module, loss: Callable, arrange: Callable = list, **changes: str) -> _Contender:
-        return _Contender(Stepper(model, loss, config.model_copy(update=changes)), experiment.batches(0), arrange)
+        stepper = Stepper(model, loss, config.model_copy(update=changes))
+        return _Contender(stepper, experiment.batches(0), arrange, lookahead=7 if arrange is grouped else 1)
 
     unmasked = partial(qwen2_loss, masked=False)
     field = {

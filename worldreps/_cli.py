@@ -67,9 +67,9 @@ def run(
 
         choose_device(job.config)
     folder = run_folder(job, runs)
-    out = writable(out, "the report") if out else folder
+    out, notebook = writable(out, "the report") if out else folder, folder / "notebook.ipynb"
     with turn(folder, "command"):  # so that the notebook kept with a run is the one that trained it
-        if is_complete(folder) and not force:
+        if is_complete(folder) and notebook.exists() and not force:
             from worldreps.report import write_report
 
             write_report(reuse(folder), out)
@@ -77,7 +77,7 @@ def run(
             say(f"Starting {job.name}: {len(job.world):,} cities, {job.config.steps:,} steps.")
             parameters = {"preset": preset, "tasks": tasks, "seed": seed, "settings": settings, "force": force}
             parameters |= {"world": str(world or ""), "runs": str(folder.parent), "out": str(out)}
-            execute(find_notebook("pretrain"), parameters, folder / "notebook.ipynb")
+            execute(find_notebook("pretrain"), parameters, notebook)
     metrics = Run(folder).metrics
     print(f"Held-out probe R² {metrics['probe_r2']:.3f} (untrained {metrics['probe_r2_untrained']:.3f})")
     print(f"Run:    {folder}\nReport: {out / 'report.html'}")

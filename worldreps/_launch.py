@@ -8,9 +8,10 @@ __all__ = ['check_parameters', 'find_notebook', 'execute']
 # %% ../nbs/api/21_launch.ipynb #ca9a2f10
 import logging
 import os
+import re
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -41,11 +42,11 @@ def _kernel_manager(folder: str) -> type[AsyncKernelManager]:
     return ThisPython
 
 # %% ../nbs/api/21_launch.ipynb #b4dd1fdd
-def check_parameters(before: set[str], after: Mapping[str, Any], known: str) -> None:
-    """Refuse a variable that has appeared since `before` and is not among the words of `known`."""
-    for name in sorted(after.keys() - before):
-        if not name.startswith(("_", "PAPERMILL_")):
-            check_name("parameter", name, known.split())
+def check_parameters(cells: Iterable[str], known: str) -> None:
+    """Refuse an injected parameter that is not among the words of `known`."""
+    injected = "\n".join(cell for cell in cells if cell.startswith("# Parameters\n"))
+    for name in re.findall(r"^(?!PAPERMILL_)(\w+) = ", injected, re.MULTILINE):
+        check_name("parameter", name, known.split())
 
 # %% ../nbs/api/21_launch.ipynb #69b67cab
 def find_notebook(name: str) -> Path:
@@ -58,6 +59,7 @@ def find_notebook(name: str) -> Path:
 def execute(source: Path, parameters: Mapping[str, Any], target: Path) -> None:
     """Run the notebook `source` and save it as `target`, or beside that as failed.ipynb."""
     logging.getLogger("papermill").setLevel(logging.CRITICAL)  # we report its failures ourselves
+    resume = f"To resume, repeat the command{' without --force' if parameters.get('force') else ''}."
     with tempfile.TemporaryDirectory(prefix="worldreps") as folder:
         draft, failed = Path(folder, "draft.ipynb"), target.with_name("failed.ipynb")
         try:
@@ -80,11 +82,9 @@ def execute(source: Path, parameters: Mapping[str, Any], target: Path) -> None:
             raise RunFailed(f"{cause}\nThe notebook is saved as {failed}") from None
         except KeyboardInterrupt:
             logging.getLogger("asyncio").setLevel(logging.CRITICAL)  # or it reports the task that we cut short
-            say("\nStopped. Repeat the command to resume from the last checkpoint.")
+            say(f"\nStopped. {resume}")
             raise
         except DeadKernelError:
-            raise RunFailed(
-                "The kernel was killed, perhaps for want of memory. Repeat the command to resume."
-            ) from None
+            raise RunFailed(f"The kernel was killed, perhaps for want of memory. {resume}") from None
         write_file(target, draft.read_bytes())
         failed.unlink(missing_ok=True)

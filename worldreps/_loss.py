@@ -6,10 +6,11 @@
 __all__ = ['Batch', 'plain_loss', 'Tree', 'make_tree', 'tree_loss', 'choose_loss']
 
 # %% ../nbs/api/10_loss.ipynb #0e4b959f
+import copy
 import ctypes
 import warnings
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -31,7 +32,7 @@ def plain_loss(model: Decoder, batch: Batch) -> Tensor:
     weights = batch.weights[:, 1:]
     targets = batch.tokens[:, 1:] * (weights > 0)  # an unscored token may be one that the model cannot write
     surprise = F.cross_entropy(model(batch.tokens[:, :-1]).flatten(0, 1).float(), targets.flatten(), reduction="none")
-    return surprise @ weights.flatten() / weights.sum()
+    return (surprise * weights.flatten()).sum() / weights.sum()
 
 # %% ../nbs/api/10_loss.ipynb #f39ae174
 class Tree(NamedTuple):
@@ -112,10 +113,12 @@ def tree_loss(model: Decoder, tree: Tree, library: ctypes.CDLL | None = None) ->
     return -(chosen * tree.weights).sum()
 
 # %% ../nbs/api/10_loss.ipynb #603e96b7
-def _agrees(model: Decoder, library: ctypes.CDLL | None) -> bool:
-    """Whether the tree gives this model's own loss."""
-    tokens = torch.arange(36).view(3, 12) ** 2 % 7 % model.head.out_features
+def _agrees(model: Decoder, library: ctypes.CDLL | None, length: int) -> bool:
+    """Whether the tree gives this model's own gradients."""
+    model = copy.deepcopy(model).requires_grad_()
+    tokens = torch.arange(3 * length).view(3, length) ** 2 % 7 % model.head.out_features
     batch = Batch(tokens, torch.ones(tokens.shape))
+    model.head.weight.data *= 10 / model(tokens).std().item()
     try:
         plain, fast = plain_loss(model, batch), tree_loss(model, make_tree(batch), library)
     except (AttributeError, RuntimeError, TypeError):  # a layer that the tree expects is gone, or has another shape
@@ -127,19 +130,28 @@ def _agrees(model: Decoder, library: ctypes.CDLL | None) -> bool:
     )
 
 
-@cache
-def _compiled_loss() -> Callable[[Decoder, Batch], Tensor]:
-    return torch.compile(plain_loss, mode="reduce-overhead", dynamic=False)
+def _can_compile(device: torch.device) -> bool:
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
+    except RuntimeError as error:
+        warnings.warn(f"torch.compile does not work here, so training is slower: {error}", stacklevel=2)
+        return False
+    return True
 
-
-def choose_loss(model: Decoder, compiled: bool = True) -> tuple[str, Callable[[Decoder, Batch], Tensor]]:
-    """The name and the function of the fastest correct way to compute the loss of `model`, on its device."""
-    if model.head.weight.is_cuda:
-        return ("cuda graphs", _compiled_loss()) if compiled else ("plain", plain_loss)
+# %% ../nbs/api/10_loss.ipynb #3cebcd79
+def choose_loss(
+    model: Decoder, length: int, compiled: bool = True, tree: bool = True
+) -> tuple[str, Callable[[Decoder, Batch], Tensor]]:
+    """The fastest way to the loss of `model` on its device, for rows of `length` tokens, and its name."""
+    device = model.head.weight.device
+    if device.type == "cuda" and compiled and _can_compile(device):
+        return "cuda graphs", torch.compile(plain_loss, mode="reduce-overhead", dynamic=False)
+    if device.type == "cuda" or not tree:
+        return "plain", plain_loss
     head_size = model.shape.width // model.shape.heads
     fits = head_size % 8 == 0 and model.shape.mlp % 8 == 0
     library = compile_kernels(head_size) if compiled and fits else None
-    if not _agrees(model, library):
+    if not _agrees(model, library, length):
         warnings.warn("The model differs from its fast path, so it trains on the plain, slower one.", stacklevel=2)
         return "plain", plain_loss
     return "tree with kernels" if library else "tree", lambda model, batch: tree_loss(model, make_tree(batch), library)

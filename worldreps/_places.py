@@ -91,7 +91,7 @@ def _rows(lines: list[str], start: int, separator: str, path: Path) -> Iterator[
     line = start + 1
     try:
         for cells in reader:
-            if any(part.count(separator) >= 2 for cell in cells for part in cell.splitlines()[1:]):
+            if any(part.count(separator) >= 2 for cell in cells if "\n" in cell for part in cell.splitlines()):
                 raise csv.Error("a quoted cell runs over other rows")
             if any(cell.strip() for cell in cells):
                 yield line, [unicodedata.normalize("NFC", cell.strip()) for cell in cells]
@@ -100,10 +100,12 @@ def _rows(lines: list[str], start: int, separator: str, path: Path) -> Iterator[
         raise InputError(f"{path}, line {line}: {error}. Look for a quotation mark that is not closed.") from None
 
 
-def _parse(cells: list[str], width: int, columns: dict[str, int]) -> dict[str, str | float]:
-    if any(cells[width:]):
-        raise InputError(f"it has more cells than the header's {width}. Put quotes round any value with a comma in it")
+def _parse(cells: list[str], header: list[str], columns: dict[str, int]) -> dict[str, str | float]:
     row = {column: cells[i] if i < len(cells) else "" for column, i in columns.items()}
+    width = max(i for i, cell in enumerate(header) if cell) + 1
+    maybe_split = row["lat"].lstrip("+-").isdigit() or row["lon"].lstrip("+-").isdigit()
+    if any(cells[width:]) or (len(cells) > len(header) and maybe_split):
+        raise InputError(f"it has more cells than the header's {width}. Put quotes round any value with a comma in it")
     row = {column: cell[1:] if re.match(f"'{FORMULA}", cell) else cell for column, cell in row.items()}
     if not row["name"]:
         raise InputError("the name is empty. Name the place, or remove the line")
@@ -129,11 +131,10 @@ def read_places(path: str | Path) -> pd.DataFrame:
     if not found.keys() >= {"name", "lat", "lon"} or any(len(at) > 1 for at in found.values()):
         raise InputError(f"{path}, line {line}: the header must have name, lat and lon once each. Rename the others.")
     columns = {column: at[0] for column, at in found.items()}
-    width = max(i for i, cell in enumerate(header) if cell) + 1
     places = []
     for line, cells in rows:
         try:
-            places.append(_parse(cells, width, columns))
+            places.append(_parse(cells, header, columns))
         except InputError as error:
             raise InputError(f"{path}, line {line}: {error}.") from None
     if not places:

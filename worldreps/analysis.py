@@ -6,7 +6,7 @@
 __all__ = ['representations', 'Probe', 'probe', 'pca', 'probe_view', 'cka']
 
 # %% ../nbs/api/15_analysis.ipynb #01164fc5
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from sklearn.decomposition import PCA
 from sklearn.linear_model import RidgeCV
 from sklearn.metrics import r2_score
-from sklearn.model_selection import KFold
+from sklearn.model_selection import GroupKFold, KFold
 
 from .errors import InputError
 
@@ -89,14 +89,24 @@ def _ridge(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return fit.coef_.reshape(y.shape[1], -1).T * (y_scale / x_scale)
 
 
-def probe(features: ArrayLike, targets: ArrayLike, seed: int = 0) -> Probe:
-    """A ridge probe, scored by five-fold cross-validation. Give each item one row."""
+def _folds(x: np.ndarray, seed: int, groups: ArrayLike | None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    if groups is None:
+        return KFold(5, shuffle=True, random_state=seed).split(x)
+    labels = np.asarray(groups)
+    _same_rows(x, labels)
+    if len(np.unique(labels)) < 5:
+        raise InputError("Holding out whole groups needs at least five of them.")
+    return GroupKFold(5).split(x, groups=labels)
+
+
+def probe(features: ArrayLike, targets: ArrayLike, seed: int = 0, groups: ArrayLike | None = None) -> Probe:
+    """A ridge probe, scored by five-fold cross-validation. Rows of the same one of `groups` are held out together."""
     x, y = _matrix(features, "features", 10), _matrix(targets, "targets", 10)
     _same_rows(x, y)
     if (y == y[0]).all(0).any():
         raise InputError("One of the targets is constant, so it has no R².")
     predictions = np.empty_like(y)
-    for fit, held in KFold(5, shuffle=True, random_state=seed).split(x):
+    for fit, held in _folds(x, seed, groups):
         predictions[held] = (x[held] - x[fit].mean(0)) @ _ridge(x[fit], y[fit]) + y[fit].mean(0)
     spread = np.ptp(y, axis=0)
     r2 = float(r2_score(y / spread, predictions / spread))
@@ -104,7 +114,7 @@ def probe(features: ArrayLike, targets: ArrayLike, seed: int = 0) -> Probe:
     weights = _ridge(x, y)
     return Probe(r2, error, predictions, weights, y.mean(0) - x.mean(0) @ weights)
 
-# %% ../nbs/api/15_analysis.ipynb #a4aa3aed
+# %% ../nbs/api/15_analysis.ipynb #cf1b9981
 def pca(features: ArrayLike, components: int = 3) -> np.ndarray:
     """Each row's coordinates along the directions of greatest variance."""
     x = _matrix(features, "features", 2)
@@ -121,7 +131,7 @@ def probe_view(features: ArrayLike, fitted: Probe) -> np.ndarray:
     plane = np.linalg.qr(fitted.weights).Q
     return np.column_stack([fitted.predict(x), pca(x - x @ plane @ plane.T, 1)])
 
-# %% ../nbs/api/15_analysis.ipynb #bf6480cc
+# %% ../nbs/api/15_analysis.ipynb #1791fc15
 def _hsic(x: np.ndarray, y: np.ndarray, debiased: bool) -> float:
     """The dependence of two centred matrices, up to a factor that CKA cancels. It forms no n × n matrix."""
     biased = np.square(x.T @ y).sum()

@@ -33,6 +33,7 @@ class Recipe(BaseModel):
     checkpoints: int = Field(20, ge=1, description="how many, evenly spaced, besides the untrained model")
     precision: Literal["float32", "bfloat16"] = Field("float32", description="of matrix products in training")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto takes a GPU if there is one")
+    tree: bool = Field(True, description="on a CPU, compute shared prefixes once; false runs the plain model")
     compile: bool = Field(True, description="use the C kernels on a CPU, and torch.compile on a GPU")
 
 # %% ../nbs/api/11_config.ipynb #cef0569c
@@ -102,7 +103,7 @@ PRESETS = {
     "demo": Config.model_validate(_LAPTOP | _DEMO),
     "laptop": Config.model_validate(_LAPTOP),
     "paper": Config.model_validate({}),
-    "smoke": Config.model_validate(_LAPTOP | _SMOKE | dict(checkpoints=2, test_rows=24)),
+    "smoke": Config.model_validate(_LAPTOP | _SMOKE | dict(checkpoints=2, test_rows=24, device="cpu")),
 }
 
 # %% ../nbs/api/11_config.ipynb #04d2b3ef

@@ -62,7 +62,7 @@ class Job:
     @cached_property
     def name(self) -> str:
         """The name of the run's folder."""
-        config = self.config.model_dump(exclude={"device", "compile"})
+        config = self.config.model_dump(exclude={"device", "tree", "compile"})
         identity = digest([FORMAT, config, self.world.fingerprint(), list(map(_definition, self.tasks)), self.seed])
         return f"{self.preset}-{self._tasks('+')}-seed{self.seed}-{identity[:10]}"
 

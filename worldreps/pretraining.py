@@ -51,17 +51,17 @@ class Experiment:
         shape = Architecture(tokens, config.layers, config.width, config.heads, config.mlp, config.rope_base, outputs)
         self.device = choose_device(config)
         self.model = Decoder(shape, job.seed_for("weights"), config.init_sd).to(self.device)
+        self.exam = to_batch(job.tests, self.tokenizer, config, config.steps)
         self.batches = Batches(job, self.tokenizer, self.device)
-        self.path, self.loss = choose_loss(self.model, config.compile)
+        self.path, self.loss = choose_loss(self.model, self.exam.tokens.shape[1], config.compile, config.tree)
 
     def examine(self, step: int) -> dict[str, float]:
         """The loss and each task's score on the test questions."""
         job, loss = self.job, plain_loss if self.device.type == "cuda" else self.loss
-        whole = to_batch(job.tests, self.tokenizer, job.config, job.config.steps)
-        parts = map(Batch, *(part.to(self.device).split(256) for part in whole))
+        parts = map(Batch, *(part.to(self.device).split(256) for part in self.exam))
         total = sum(loss(self.model, part) * part.weights.sum() for part in parts)
         scores = {q.task.name: q.task.score(ask(self.model, self.tokenizer, q), q.answers) for q in job.tests}
-        return {"test_loss": float(total) / float(whole.weights.sum()), **scores}
+        return {"test_loss": float(total) / float(self.exam.weights.sum()), **scores}
 
     def read_map(self, step: int, folder: Path) -> dict[str, float]:
         """Save the cities' representations, under the first task's prefix, and probe them."""

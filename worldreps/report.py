@@ -164,8 +164,8 @@ class="number"{% endif %}>{{ name }}</th>{% endfor %}</tr>
 {% endfor %}</table></div>
 <h2>Curves</h2>
 {% if c.digit_weight < 1 or c.curriculum %}<p>Training starts easy and gets harder
-({{ "more cities, " if c.curriculum }}{{ "more weight on the last digits, " if c.digit_weight < 1 }}step by step), so its
-own loss can rise. The test is the same throughout.</p>{% endif %}
+({{ "more cities, " if c.curriculum }}{{ "more weight on the last digits, " if c.digit_weight < 1 }}step by step),
+so its own loss can rise. The test is the same throughout.</p>{% endif %}
 {{ picture("curves", "Loss, probe R² and scores against the training step") }}
 <h2>Some questions</h2>
 <p>The first test questions of each task. The model is not shown the names.{% if c.pad_answers %} It writes numbers

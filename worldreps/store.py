@@ -26,7 +26,7 @@ from filelock import FileLock, Timeout
 from safetensors.numpy import load_file
 
 import worldreps
-from ._files import at_step, write_file, write_json
+from ._files import at_step, reading, write_file, write_json
 from .config import Config
 from .errors import InputError
 from .job import FORMAT, Job, analysed, digest
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
 # %% ../nbs/api/17_store.ipynb #4396380d
 _PACKAGE = Path(worldreps.__file__).parent
-_TRAINING_CODE = "task data tokens model _kernels _loss _optimizers training analysis _batches pretraining"
+_TRAINING_CODE = "task data tokens model _kernels _loss _optimizers training analysis job _batches pretraining"
 
 
 def _bare(source: str) -> str:
@@ -106,35 +106,37 @@ class Run:
     @cached_property
     def curves(self) -> pd.DataFrame:
         """Losses, scores and the probe's R², a row for each checkpoint."""
-        return pd.read_csv(self.folder / "curves.csv")
+        with reading(self.folder / "curves.csv") as path:
+            return pd.read_csv(path)
 
     @cached_property
     def examples(self) -> pd.DataFrame:
         """A few test questions, with the true answers and the model's."""
         return pd.DataFrame(_read(self.folder / "examples.json"))
 
-    def _file(self, kind: str, step: int | None) -> Path:
+    def _arrays(self, kind: str, step: int | None) -> dict[str, np.ndarray]:
         steps = self.curves["step"].tolist()
         if step is not None and step not in steps:
             raise InputError(f"There is no checkpoint at step {step}. Choose from: {steps}.")
-        return at_step(self.folder, kind, int(steps[-1] if step is None else step))
+        with reading(at_step(self.folder, kind, int(steps[-1] if step is None else step))) as path:
+            return load_file(path)
 
     def representations(self, step: int | None = None) -> np.ndarray:
         """The probed cities' representations at `config.probe_layer`, at a checkpoint or else at the end."""
-        return load_file(self._file("representations", step))["cities"]
+        return self._arrays("representations", step)["cities"]
 
     def decoded(self, step: int | None = None) -> np.ndarray:
         """Where a probe that never saw it puts each probed city, at a checkpoint or else at the end."""
-        return load_file(self._file("representations", step))["decoded"]
+        return self._arrays("representations", step)["decoded"]
 
     def model(self, step: int | None = None) -> "Decoder":
         """The model at a checkpoint, or else at the end."""
-        from safetensors.torch import load_file  # PyTorch is slow to import, and only this method needs it
+        import torch  # PyTorch is slow to import, and only this method needs it
 
         from worldreps.model import Architecture, Decoder
 
         model = Decoder(Architecture(**self.record["architecture"]))
-        model.load_state_dict(load_file(self._file("weights", step)))
+        model.load_state_dict({name: torch.tensor(array) for name, array in self._arrays("weights", step).items()})
         return model.eval()
 
     def __repr__(self) -> str:
@@ -148,10 +150,8 @@ def is_complete(folder: Path) -> bool:
 
 
 def _read(path: Path) -> Any:
-    try:
+    with reading(path):
         return json.loads(path.read_text("utf-8"))
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path} is damaged or missing ({error}). Train the run again with --force.") from None
 
 
 def _read_record(folder: Path) -> dict[str, Any]:
@@ -211,11 +211,20 @@ def turn(folder: Path, role: str) -> Iterator[None]:
 def claim(folder: Path, force: bool = False) -> Iterator[None]:
     """Hold the sole right to train a run. With `force`, start it afresh."""
     with turn(folder, "trainer"):
-        discarded = folder.with_name(f".{folder.name}.discarded")
-        shutil.rmtree(discarded, ignore_errors=True)
-        if force and folder.exists():
-            shutil.rmtree(folder.rename(discarded))  # renamed first, so that a kill cannot leave half of it
+        previous, scrap = (folder.with_name(f"{folder.name}.{suffix}") for suffix in ("previous", "scrap"))
+
+        def discard(path: Path) -> None:
+            shutil.rmtree(scrap, ignore_errors=True)
+            if path.exists():
+                shutil.rmtree(path.rename(scrap))  # renamed first, so that a kill cannot leave half of it
+
+        if force and is_complete(folder):
+            discard(previous)
+            folder.rename(previous)
+        elif force:
+            discard(folder)
         yield
+        discard(previous)
 
 # %% ../nbs/api/17_store.ipynb #12111b34
 def begin(folder: Path, job: Job, tokenizer: Tokenizer, architecture: dict[str, Any], setup: dict[str, Any]) -> None:

@@ -73,8 +73,8 @@ class Task:
         for name, point in zip(names, points):
             ax.annotate(name, point, xytext=(4, 4), textcoords="offset points", parse_math=False)
         ax.set_title(f"{self.name} = {self.spell(int(self.rule(points[None])[0]))}")
-        ax.margins(0.2)
-        ax.set_aspect("equal", adjustable="datalim")
+        (x, y), reach = (points.min(0) + points.max(0)) / 2, 0.7 * max(np.ptp(points, axis=0).max(), 1)
+        ax.set(xlim=(x - reach, x + reach), ylim=(y - reach, y + reach), aspect="equal")
 
 # %% ../nbs/api/05_task.ipynb #a3abc41b
 def _dot(u: np.ndarray, v: np.ndarray) -> np.ndarray:

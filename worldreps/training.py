@@ -23,7 +23,7 @@ from safetensors.torch import load_file, save
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from ._files import at_step, write_file
+from ._files import at_step, reading, write_file
 from ._optimizers import make_optimizers, rate
 from .config import Recipe
 from .errors import InputError, TrainingDiverged
@@ -97,14 +97,15 @@ def _restore(folder: Path, stepper: Stepper) -> list[_Row]:
     if not (folder / _RESUME).exists():
         return []
     states: list[dict[int, dict[str, Tensor]]] = [defaultdict(dict) for _ in stepper.optimizers]
-    with safe_open(folder / _RESUME, "pt") as file:
+    with reading(folder / _RESUME) as path, safe_open(path, "pt") as file:
         curves = json.loads(file.metadata()["curves"])
         for key in file.keys():  # noqa: SIM118 (it is not a dict)
             i, j, name = key.split(".")
             states[int(i)][int(j)][name] = file.get_tensor(key).clone()
     for optimizer, state in zip(stepper.optimizers, states):
         optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
-    stepper.model.load_state_dict(load_file(at_step(folder, "weights", curves[-1]["step"])))
+    with reading(at_step(folder, "weights", curves[-1]["step"])) as path:
+        stepper.model.load_state_dict(load_file(path))
     return curves
 
 # %% ../nbs/api/14_training.ipynb #8e1afa24
