@@ -24,7 +24,7 @@ from .job import plan
 from .pretraining import pretrain
 from .store import run_folder
 
-# %% ../nbs/api/26_bench_recipe.ipynb #87799843
+# %% ../nbs/api/26_bench_recipe.ipynb #8eb82b30
 _SEEDS = 0, 1, 2
 _TASKS = "all", "angle", "distance", "area", "compass", "perimeter", "inside"
 _MAP = 0.9  # the R² at which we say that a map has formed
@@ -43,7 +43,7 @@ def _as_in(preset: str, fields: str) -> list[str]:
     return [f"{field}={getattr(PRESETS[preset], field)}" for field in fields.split()]
 
 
-_RIVAL = "optimizer=muon width=64 heads=4 mlp=128 init_sd=0.1 digit_weight=1 weight_decay=0.1 decay=0.4 steps=3000"
+_RIVAL = "optimizer=muon width=64 heads=4 mlp=128 init_sd=0.1 digit_weight=1 weight_decay=0.1 decay=0.4"
 _ABLATIONS = {
     "no curriculum": _as_in("paper", "curriculum"),
     "AdamW": ["optimizer=adamw", "lr=0.003"],
@@ -54,8 +54,8 @@ _ABLATIONS = {
     "the paper's RoPE base, initial sd, batch, decays and beta2": _as_in(
         "paper", "rope_base init_sd batch decay weight_decay beta2"
     ),
-    "the paper's size of model, 400 steps": [*_as_in("paper", "layers width heads mlp"), "steps=400"],
-    "Muon at width 64, 3,000 steps": _RIVAL.split(),
+    "the paper's size of model, 350 steps": [*_as_in("paper", "layers width heads mlp"), "steps=350"],
+    "Muon at width 64": _RIVAL.split(),
 }
 
 
@@ -63,7 +63,7 @@ def _trials(preset: str, settings: list[str]) -> list[_Trial]:
     config, smoke = get_config(preset, settings), preset == "smoke"
     seeds = _SEEDS[:1] if smoke else _SEEDS
     world = [f"{field}={getattr(config, field)}" for field in ("cities", "world_seed", "leading_zeros", "test_rows")]
-    capped = [*world, "decay=0", "checkpoints=10", f"steps={2 if smoke else 1800}"]
+    capped = [*world, "decay=0", "checkpoints=10", f"steps={2 if smoke else 1500}"]
     return [
         _Trial("race", "the paper's model and recipe", "paper", "angle", 0, capped),
         *(_Trial("recipe", tasks, preset, tasks, seed, settings) for tasks in _TASKS for seed in seeds),
@@ -138,7 +138,7 @@ def _race_verdict(ours: pd.DataFrame, theirs: pd.Series) -> str:
         f"**more than {theirs.seconds / mine:.1f} times sooner**."
     )
 
-# %% ../nbs/api/26_bench_recipe.ipynb #e6fe8e1b
+# %% ../nbs/api/26_bench_recipe.ipynb #95a130eb
 def measure_recipe(preset: str, settings: list[str], runs: Path | None, folder: Path | None) -> str:
     """Train what the store lacks, and return the page."""
     table = _measure_all(_trials(preset, settings), runs)
@@ -167,7 +167,7 @@ def measure_recipe(preset: str, settings: list[str], runs: Path | None, folder: 
         ),
         "## What each departure buys",
         "The angle task, with one thing changed and the same number of steps. "
-        "The last two rows keep the time roughly equal instead.",
+        "The row for the paper's size keeps the time roughly equal instead.",
         markdown(
             _line(str(label), rows, "angle")
             for label, rows in [(f"`{preset}`", angle), *ablation.groupby("label", sort=False)]

@@ -71,7 +71,7 @@ class Config(Recipe):
             raise ValueError(f"probe_layer={self.probe_layer} must be from 0 to layers={self.layers}")
         return self
 
-# %% ../nbs/api/11_config.ipynb #17624885
+# %% ../nbs/api/11_config.ipynb #d22980ea
 _LAPTOP: dict[str, Any] = dict(
     cities=200,
     leading_zeros=False,
@@ -86,17 +86,18 @@ _LAPTOP: dict[str, Any] = dict(
     mlp=96,
     rope_base=100,
     init_sd=0.05,
-    steps=3500,
+    steps=3000,
     batch=112,
     optimizer="soap",
     lr=5e-3,
     beta2=0.99,
     weight_decay=0.2,
     decay=0.6,
-    checkpoints=10,
     test_rows=500,
 )
-_DEMO: dict[str, Any] = dict(cities=5075, curriculum=0, text="city", embedding_lr=4, batch=224)
+_DEMO: dict[str, Any] = dict(
+    cities=5075, curriculum=0, text="city", embedding_lr=4, steps=3500, batch=224, checkpoints=10
+)
 _SMOKE: dict[str, Any] = dict(cities=60, layers=2, width=32, heads=2, mlp=64, batch=32, steps=40, warmup=5)
 
 PRESETS = {
@@ -106,9 +107,9 @@ PRESETS = {
     "smoke": Config.model_validate(_LAPTOP | _SMOKE | dict(checkpoints=2, test_rows=24, device="cpu")),
 }
 
-# %% ../nbs/api/11_config.ipynb #04d2b3ef
+# %% ../nbs/api/11_config.ipynb #bd7c20ab
 Settings = Mapping[str, Any] | Iterable[str] | str
-_FOR_MANY_TASKS = {"laptop": {"steps": 8000}}
+_FOR_MANY_TASKS = {"laptop": {"steps": 7000}}
 
 
 def _parse(settings: Settings) -> dict[str, Any]:
