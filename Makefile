@@ -3,10 +3,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-full lint export bench lab hooks
+.PHONY: demo figures models test test-full lint export bench lab hooks
 
 demo: .venv/.base
 	$(BIN)/worldreps run --out out/demo
+
+figures: .venv/.base
+	$(BIN)/worldreps sweep all
+
+models: .venv/.base
+	$(BIN)/python -c 'import worldreps.pretrained as shipped; shipped._remake()'
 
 test: lint
 	$(BIN)/python tests/check_notebooks.py
