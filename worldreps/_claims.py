@@ -222,7 +222,7 @@ def _try(rule: Rule, tables: Tables, seed: int) -> Trial | None:
 
 def judge(results: Results) -> list[dict[str, Any]]:
     """A ledger row for each of a study's claims."""
-    tables, rows = cache(results.table), []
+    tables, rows = cache(partial(results.table, required=False)), []
     for name in results.study.claims:
         claim, rule = CLAIMS[name]
         rows.append(row(results, name, claim, [_try(rule, tables, seed) for seed in results.seeds]))

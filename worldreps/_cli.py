@@ -87,7 +87,7 @@ def run(
 def sweep(
     context: typer.Context,
     study: Annotated[str, typer.Argument(help="pretraining, one of its follow-ups, or all.")],
-    preset: Preset = "laptop",
+    preset: Annotated[str | None, typer.Option(metavar="P", help="[default: the study's own, usually laptop]")] = None,
     seeds: Annotated[str | None, typer.Option(metavar="0,1,2", help="[default: the study's own]")] = None,
     changes: Changes = None,
     workers: Annotated[
@@ -153,7 +153,7 @@ def sample(
 @app.command(context_settings=_MORE)
 def bench(
     context: typer.Context,
-    recipe: Annotated[bool, typer.Option("--recipe", help="Measure learning instead: an hour on two cores.")] = False,
+    recipe: Annotated[bool, typer.Option("--recipe", help="Measure learning instead: an hour or two.")] = False,
     preset: Annotated[str | None, typer.Option(metavar="P", help="[default: paper, or laptop with --recipe]")] = None,
     changes: Changes = None,
     runs: Runs = None,

@@ -77,7 +77,9 @@ def enter(results: Results, rows: list[dict[str, Any]]) -> pd.DataFrame:
     claims = results.keep("verdicts", pd.DataFrame(rows))
     about = {"format": FORMAT, "study": results.study.name, "about": results.study.about, "preset": results.preset}
     about |= {"seeds": results.seeds, "settings": results.settings, "command": results.command}
-    write_json(results.folder / "about.json", about | {"commit": provenance()["commit"]})
+    write_json(
+        results.folder / "about.json", about | {"gaps": [*results.gaps.values()], "commit": provenance()["commit"]}
+    )
     return claims
 
 # %% ../nbs/api/28_ledger.ipynb #d19bf5d1

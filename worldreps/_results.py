@@ -35,6 +35,7 @@ class Study:
     figures: tuple[str, ...]  # notebooks in nbs/figures
     claims: tuple[str, ...]
     seeds: tuple[int, ...] = (0, 1, 2)
+    preset: str = "laptop"
 
 
 class Table(NamedTuple):
@@ -109,12 +110,12 @@ class Results:
         write_table(self.folder / f"{name}.csv", table)
         return read_table(self.folder / f"{name}.csv")
 
-    def table(self, table: Table) -> pd.DataFrame:
+    def table(self, table: Table, required: bool = True) -> pd.DataFrame:
         """A table's seeds: from the runs where the store has them all, and otherwise as they were saved."""
         seeds, path = self.seeds[:1] if table.first_seed else self.seeds, self.folder / f"{table.name}.csv"
         steps = [step for step in self.steps if table.wanted(step) and step.parameters["seed"] in seeds]
         missing = [step for step in steps if not is_complete(step.folder)]
-        stored = set(seeds) - {step.parameters["seed"] for step in missing}
+        stored = {step.parameters["seed"] for step in steps} - {step.parameters["seed"] for step in missing}
         rows = read_table(path) if missing and path.exists() else pd.DataFrame({"seed": []})
         saved = rows[~rows.seed.isin(stored)]
         if stored and not (table.joint and len(saved)):
@@ -123,9 +124,9 @@ class Results:
             rows = self.keep(table.name, rows)
         if missing:
             lack = f"{path.name} needs runs that are not in the store: {_names(missing)}. To make them: {self.command}"
-            if rows.empty:
+            if rows.empty and required:
                 raise InputError(f"{lack} --runs {shlex.quote(str(self.runs))}")
-            say(f"Using what is saved. {lack}")
+            say(f"Using its saved rows. {lack}" if len(saved) else lack)
             if absent := " or ".join(str(seed) for seed in seeds if seed not in set(rows.seed)):
                 self.gaps[table.name] = f"{path.name} has no seed {absent}"
         return rows
@@ -133,6 +134,8 @@ class Results:
     def save(self, figure: Figure, name: str) -> Figure:
         """Sign a figure with its command and with any seeds that it lacks, and save it."""
         signature = ". ".join([*(f"Incomplete: {gap}" for gap in self.gaps.values()), self.command])
+        for legend in figure.legends:  # or they would follow the widened edge, onto the signature
+            legend.set_bbox_to_anchor((0, 0, 1, 1), figure.transFigure)
         figure.text(1, -0.005, signature, ha="right", va="top", fontsize=8, color="#666666", parse_math=False)
         for kind in ["png", "pdf"] if self.pdf else ["png"]:
             buffer = io.BytesIO()

@@ -60,11 +60,20 @@ STUDIES = {
         Study(
             "pretraining-plain",
             "Eight models with AdamW, no curriculum and no padded answers. They learn slowly, so the world has 80 "
-            "cities and each takes 4,000 steps. Convergence rests on six comparisons for one task, and one each for two and three.",
+            "cities and each takes 4,000 steps. Convergence rests on six comparisons for one task, and one each for "
+            "two and three.",
             _models(_FEW, "curriculum=0 optimizer=adamw lr=0.003 pad_answers=false cities=80 steps=4000"),
             figures=("fig3",),
             claims=("probe-leads-accuracy", "threads-and-sheets", "crossing-fails-alone", "multitask-convergence"),
             seeds=(0,),
+        ),
+        Study(
+            "pretraining-city-tokens",
+            "The seven-task model with a token for each city, on the whole world.",
+            _models([TASKS], "text=city"),
+            figures=("fig6",),
+            claims=("seven-task-map",),
+            preset="demo",
         ),
     ]
 }
@@ -79,15 +88,17 @@ def _seeds(seeds: object) -> tuple[int, ...]:
 
 def open_results(
     study: str,
-    preset: str = "laptop",
+    preset: str | None = None,
     seeds: object = None,
     settings: Settings = (),
     runs: str | Path | None = None,
     reports: str | Path | None = None,
     pdf: object = False,
 ) -> Results:
-    """A study's results: by default those of its usual seeds, in the checkout's reports/ or else ./reports."""
-    chosen, config = STUDIES[check_name("study", study, STUDIES)], get_config(preset, settings)
+    """A study's results: by default at its own preset and seeds, in the checkout's reports/ or else ./reports."""
+    chosen = STUDIES[check_name("study", study, STUDIES)]
+    preset = preset or chosen.preset
+    config = get_config(preset, settings)
     changes = [f"{name}={getattr(config, name)}" for name in sorted(_parse(settings))]
     folder = Path(reports or (shipped("reports") if shipped("reports").is_dir() else "reports")).expanduser().resolve()
     numbers = chosen.seeds if seeds is None else _seeds(seeds)

@@ -141,9 +141,13 @@ def _section(folder: Path, about: dict[str, Any], base: Path) -> list[str]:
         f"{about['about']} Made by `{about['command']}`. A cell gives each seed in turn."
         + " **The smoke preset only tests the software, and finds nothing.**" * (about["preset"] == "smoke"),
         f"Runs: {'; '.join(made)}, summed over workers. Each run's command and commit is in {links}.",
-        _verdicts(folder),
-        _tasks(folder),
     ]
+    if about["gaps"]:
+        parts.append(
+            f"**Incomplete:** {'; '.join(about['gaps'])}. Claims and figures that need those rows say so, or are "
+            "absent. The command above trains what is missing."
+        )
+    parts += [_verdicts(folder), _tasks(folder)]
     if (folder / "convergence.csv").exists():
         parts.append(_convergence(folder))
     if (folder / "views.html").exists():

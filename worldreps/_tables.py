@@ -91,6 +91,7 @@ def _model(run: Run) -> dict[str, Any]:
         "dimension": intrinsic_dimension(cities),
         "dimension_of_map": intrinsic_dimension(world.xy),
         "seconds": run.metrics["seconds"],
+        "cpu_seconds": run.curves.cpu_seconds.iloc[-1],
         **{name: made[name] for name in ("device", "threads", "commit")},
         "command": run.record["command"],
     }
