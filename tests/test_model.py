@@ -6,7 +6,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
@@ -40,9 +40,10 @@ def gradients(loss, decoder):
 
 
 def assert_close(ours, theirs):
-    """Within 1e-4 of the largest entry, weight by weight."""
+    """Within 1e-4 of the largest entry, weight by weight. One that should be 0 holds the others' rounding error."""
+    rounding = 1e-6 * max(gradient.abs().max() for gradient in theirs.values())
     for name, gradient in theirs.items():
-        assert (ours[name] - gradient).abs().max() <= 1e-4 * gradient.abs().max() + 1e-7, name
+        assert (ours[name] - gradient).abs().max() <= 1e-4 * gradient.abs().max() + rounding, name
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +78,7 @@ def test_the_fast_loss_and_gradients_equal_qwen2s_on_the_papers_batch(paper, ker
 
 @pytest.mark.parametrize("head_size", [None, *(pytest.param(size, marks=needs_compiler) for size in (8, 16))])
 @given(rows=st.integers(1, 9), length=st.integers(2, 20), letters=st.integers(1, 4), seed=st.integers(0, 10**6))
+@example(rows=1, length=2, letters=1, seed=3)  # one key to attend to, so the queries have no gradient
 def test_the_tree_equals_the_plain_loss_on_any_batch(head_size, rows, length, letters, seed):
     """Few letters give repeated rows and long shared prefixes. Weights are 0 at random, even for a whole row."""
     generator = torch.Generator().manual_seed(seed)

@@ -4,28 +4,21 @@ import json
 import os
 import resource
 import shutil
-import subprocess
 import sys
 import sysconfig
 import venv
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 from check_notebooks import differences
+from processes import BIN, ROOT, call
 
 from worldreps.analysis import representations
 from worldreps.store import Run
 from worldreps.task import TASKS
 
-ROOT, COMMAND = Path(__file__).parent.parent, Path(sys.executable).with_name("worldreps")
-
-
-def call(*words, **options):
-    done = subprocess.run(words, capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+COMMAND = BIN / "worldreps"
 
 
 def test_a_run_stored_in_format_1_opens_whole():
@@ -43,10 +36,11 @@ def test_help_imports_nothing_heavy():
     assert call(sys.executable, "-c", code).strip() == ""
 
 
-def test_notebooks_hold_no_widget_state_and_the_experiment_keeps_its_parameters():
-    notebooks = {path.stem: json.loads(path.read_text("utf-8")) for path in ROOT.glob("nbs/**/*.ipynb")}
+def test_notebooks_hold_no_widget_state_and_those_that_papermill_runs_keep_their_parameters():
+    notebooks = {path: json.loads(path.read_text("utf-8")) for path in ROOT.glob("nbs/**/*.ipynb")}
     assert not any("widgets" in notebook["metadata"] for notebook in notebooks.values())
-    assert sum(cell["metadata"].get("tags") == ["parameters"] for cell in notebooks["pretrain"]["cells"]) == 1
+    run = [notebook for path, notebook in notebooks.items() if path.parent.name in ("experiments", "figures")]
+    assert {sum(cell["metadata"].get("tags") == ["parameters"] for cell in each["cells"]) for each in run} == {1}
 
 
 @pytest.mark.full
@@ -69,7 +63,9 @@ def test_the_wheel_runs_outside_the_checkout_with_no_compiler_and_no_development
     (site,) = tmp_path.glob("env/lib/*/site-packages")
     block = "import sys; sys.modules.update(dict.fromkeys(['nbdev', 'fastcore', 'transformers', 'shapely']))"
     (site / "borrowed.pth").write_text(f"{sysconfig.get_path('purelib')}\n{block}\n")
-    assert str(site) in call(python, "-c", "import worldreps._launch as m; print(m.find_notebook(''))", cwd=tmp_path)
+    code = "from worldreps import _launch, pretrained; print(_launch.find_notebook('figures/fig3'), pretrained.load())"
+    notebook, model = call(python, "-c", code, cwd=tmp_path).split(" Run(")
+    assert notebook.startswith(str(site)) and os.path.exists(notebook) and "probe R²" in model
     bare = os.environ | {"PATH": str(python.parent), "CC": ""}
     call(python.with_name("worldreps"), "run", "--preset", "smoke", "--set", "device=cpu", cwd=tmp_path, env=bare)
     (folder,) = tmp_path.glob("runs/smoke-*")

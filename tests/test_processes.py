@@ -3,46 +3,19 @@
 import json
 import os
 import signal
-import subprocess
-import sys
-import time
-from pathlib import Path
 
 import nbformat
 import psutil
 import pytest
+from processes import BIN, ROOT, assert_they_end, finish, start, wait_for
 from test_training import arrays
 
 from worldreps.job import plan
 from worldreps.pretraining import pretrain
 from worldreps.store import Run, is_complete, run_folder
 
-BIN, ROOT = Path(sys.executable).parent, Path(__file__).parent.parent
 LONG = "steps=900 checkpoints=6"
 RUN = [BIN / "worldreps", "run", "--preset", "smoke", "--tasks", "angle"]
-
-
-def start(*words, **options):
-    return subprocess.Popen(words, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
-
-
-def finish(process):
-    out, err = process.communicate(timeout=600)
-    return process.returncode, out, err
-
-
-def wait_for(condition, process):
-    deadline = time.monotonic() + 600
-    while not condition():
-        assert process.poll() is None and time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-def alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 @pytest.fixture(scope="module")
@@ -78,10 +51,8 @@ def test_a_stopped_run_leaves_no_kernel_and_resumes_exactly(uninterrupted, victi
     (process if victim == "command" else kernel).send_signal(getattr(signal, how))
     stopped, _, err = finish(process)
     assert stopped == status and "Traceback" not in err, err
-    deadline = time.monotonic() + 60
-    while alive(kernel) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    assert not alive(kernel) and not is_complete(folder)  # it died; it did not train on to the end
+    assert_they_end([kernel])
+    assert not is_complete(folder)  # it died; it did not train on to the end
 
     early = (folder / "weights/00000150.safetensors").stat().st_mtime_ns
     status, _, err = finish(start(*RUN, "--set", *LONG.split()))

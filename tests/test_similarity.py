@@ -143,8 +143,12 @@ def test_50_000_rows_need_no_square_matrix(name):
 def test_the_permutation_null_agrees_with_scipy(name, side):
     x, y = related(25, 3, 3, 0, noise=6)
     theirs = scipy.stats.permutation_test(
-        [np.arange(25)], lambda order: MEASURES[name](x, y[order]), permutation_type="pairings",
-        n_resamples=999, alternative=side, rng=0,
+        [np.arange(25)],
+        lambda order: MEASURES[name](x, y[order]),
+        permutation_type="pairings",
+        n_resamples=999,
+        alternative=side,
+        rng=0,
     )
     ours = permutation_null(x, y, name, repeats=999)
     assert 0.01 < theirs.pvalue < 0.9 and ours.p == pytest.approx(theirs.pvalue, abs=0.05)

@@ -1,0 +1,47 @@
+"""Starting, watching and finishing the real commands."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+BIN, ROOT = Path(sys.executable).parent, Path(__file__).parent.parent
+
+
+def start(*words, **options):
+    return subprocess.Popen(words, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
+
+
+def finish(process):
+    out, err = process.communicate(timeout=1800)
+    return process.returncode, out, err
+
+
+def call(*words, **options):
+    """The output of a command that must succeed."""
+    status, out, err = finish(start(*words, **options))
+    assert status == 0, out + err
+    return out
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 600
+    while not condition():
+        assert process.poll() is None and time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def assert_they_end(processes):
+    deadline = time.monotonic() + 60
+    while any(map(alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert not any(map(alive, processes))

@@ -1,0 +1,139 @@
+"""Every rule can hold and can fail, and no lesser result displaces a better one."""
+
+import json
+from itertools import product
+
+import pandas as pd
+import pytest
+
+from worldreps._claims import CLAIMS
+from worldreps._ledger import COLUMNS, Claim, Trial, enter, row, update_ledger
+from worldreps._results import Results, Study, Table, read_table
+from worldreps._sweep import Step
+from worldreps.errors import InputError
+from worldreps.similarity import MEASURES
+
+
+def as_published():
+    """Made-up tables in which every claim is true."""
+    singles, common = ["distance", "angle", "area"], {"seed": 0, "layer": 3}
+    models = pd.DataFrame({"tasks": ["distance", "angle", "all"], "dimension_3pc": [1.1, 2.0, 2.0], **common})
+    scores = pd.DataFrame(
+        [(task, task, seed, 1.0, True) for task in singles for seed in (0, 1)]
+        + [("crossing", "crossing", 0, 0.5, False), ("all", "inside", 0, 0.9, True)],
+        columns=["tasks", "task", "seed", "score", "learnt"],
+    )
+    cka = [
+        {"tasks": a, "other_tasks": b, "other_seed": seed, **common}
+        | {"cka": 0.0 if "crossing" in (a, b) else 0.9 if a == b else 0.4 if "distance" in (a, b) else 0.7}
+        for a, b, seed in product([*singles, "crossing"], [*singles, "crossing"], (0, 1))
+        if (a, 0) != (b, seed)
+    ]
+    convergence = [
+        {"measure": measure, "models": which, "count": count, **common}
+        | {"value": 0.3 if which == "untrained" else 1 - value if measure == "procrustes" else value}
+        for measure, which, (count, value) in product(
+            MEASURES, ["all", "learnt", "untrained"], [(1, 0.5), (2, 0.8), (3, 0.78)]
+        )
+    ]
+    curves = {"step": [0, 1, 2, 3], "probe_r2": [0, 0.9, 0.9, 0.9], "angle": [60, 50, 40, 5], "angle_guess": 50}
+    paired = {"tasks": ["area+crossing", "area+angle+crossing"], "task": "crossing", "score": [0.9, 0.5], "seed": 0}
+    return {
+        "models": models.assign(r2=0.95, r2_untrained=0.0, r2_shuffled=0.0, r2_3pc=0.9, r2_3pc_untrained=0.0),
+        "scores": scores.assign(guess=0.5),
+        "mixed_scores": pd.DataFrame(paired),
+        "angle_curves": pd.DataFrame(curves | common),
+        "single_cka": pd.DataFrame(cka),
+        "convergence": pd.DataFrame(convergence),
+    }
+
+
+def holds(claim, tables):
+    return CLAIMS[claim][1](lambda table: tables[table.name], 0).holds
+
+
+SPOILERS = [
+    ("map-emerges", "models", "tasks == 'angle'", "r2", 0.89),
+    ("map-emerges", "models", "tasks == 'angle'", "r2_untrained", 0.1),
+    ("probe-leads-accuracy", "angle_curves", "0 < step < 3", "probe_r2", 0),
+    ("task-shapes-geometry", "single_cka", "tasks == other_tasks", "cka", 0.45),
+    ("threads-and-sheets", "models", "tasks == 'distance'", "dimension_3pc", 1.5),
+    ("threads-and-sheets", "models", "tasks == 'angle'", "dimension_3pc", 2.6),
+    ("distance-diverges", "single_cka", "tasks == 'area'", "cka", 0.39),
+    ("crossing-fails-alone", "scores", "tasks == 'crossing'", "score", 0.6),
+    ("crossing-learns-with-partner", "mixed_scores", "tasks == 'area+crossing'", "score", 0.69),
+    ("multitask-convergence", "convergence", "count == 1 and measure == 'cka'", "value", 0.76),
+    ("multitask-convergence", "convergence", "count == 3 and measure == 'cka'", "value", 0.74),
+    ("seven-task-map", "models", "tasks == 'all'", "r2_3pc", 0.79),
+    ("seven-task-map", "scores", "tasks == 'all'", "learnt", False),
+    ("multitask-convergence-learnt-only", "convergence", "count == 1 and models == 'learnt'", "value", 0.8),
+    *(
+        (f"multitask-convergence-{name}", "convergence", f"count == 2 and measure == '{name}'", "value", 0.5)
+        for name in list(MEASURES)[1:]
+    ),
+]
+
+
+@pytest.mark.parametrize(("claim", "table", "rows", "column", "value"), SPOILERS)
+def test_a_rule_holds_until_its_evidence_is_spoilt(claim, table, rows, column, value):
+    tables = as_published()
+    assert holds(claim, tables)
+    tables[table].loc[tables[table].eval(rows), column] = value
+    assert holds(claim, tables) is not None and not holds(claim, tables)
+
+
+def test_every_rule_is_shown_to_fail():
+    assert {claim for claim, *_ in SPOILERS} == set(CLAIMS)
+
+
+def test_a_model_that_never_learnt_leaves_a_rule_untried():
+    tables = as_published()
+    tables["scores"].loc[tables["scores"].tasks == "distance", "learnt"] = False
+    tables["angle_curves"]["probe_r2"] = [0, 0.3, 0.3, 0.3]
+    assert holds("distance-diverges", tables) is None and holds("probe-leads-accuracy", tables) is None
+
+
+def two_steps(preset, seed, settings, runs):
+    return [Step("toy", {"seed": seed}, runs / f"{preset}-{name}-seed{seed}") for name in "ab"]
+
+
+TOY, YES, NO = Study("toy", "", two_steps, (), ()), Trial(0.9, 0.1, True), Trial(0.2, 0.1, False)
+
+
+def sweep(reports, trials, preset="laptop", settings=(), seeds=None):
+    results = Results(TOY, preset, seeds or tuple(range(len(trials))), list(settings), reports, reports)
+    enter(results, [row(results, "works", Claim("It works.", "Over 0.5.", "0.8", "R²", "untrained"), trials)])
+    return update_ledger(reports)[["claim", "preset", "seeds", "verdict"]].to_numpy().tolist()
+
+
+def test_lesser_sweeps_leave_the_ledgers_best_row(tmp_path):
+    best = ["works", "laptop", 3, "reproduced"]
+    assert sweep(tmp_path, [YES] * 3, "smoke") == [["works", "smoke", 3, "inconclusive"]]
+    assert sweep(tmp_path, [YES] * 3) == [best]
+    assert sweep(tmp_path, [NO]) == sweep(tmp_path, [NO] * 4, "smoke") == [best]
+    assert sweep(tmp_path, [NO] * 3, seeds=(7, 8, 9)) == [best]
+    assert sweep(tmp_path, [NO], settings=["steps=9"]) == [best, ["works steps=9", "laptop", 1, "not reproduced"]]
+    assert list(read_table(tmp_path / "claims.csv")) == COLUMNS
+
+
+def test_half_a_seeds_runs_do_not_replace_its_saved_rows(tmp_path):
+    results = Results(TOY, "laptop", (0,), [], tmp_path, tmp_path)
+    table = Table("runs", lambda step: True, lambda folders: pd.DataFrame({"seed": 0, "name": ["Nan"] * len(folders)}))
+    for step in results.steps:
+        step.folder.mkdir()
+        (step.folder / "complete").touch()
+    assert results.table(table).name.tolist() == ["Nan", "Nan"]
+    (results.steps[0].folder / "complete").unlink()
+    assert results.table(table).name.tolist() == ["Nan", "Nan"] and not results.gaps
+
+
+def test_results_that_we_cannot_read_are_refused_and_kept(tmp_path):
+    sweep(tmp_path, [YES] * 3)
+    (tmp_path / "claims.csv").write_text("my,own\n1,2\n")
+    with pytest.raises(InputError, match="is not a ledger"):
+        update_ledger(tmp_path)
+    assert (tmp_path / "claims.csv").read_text() == "my,own\n1,2\n"
+    (tmp_path / "claims.csv").unlink()
+    (tmp_path / "toy/laptop/about.json").write_text(json.dumps({"format": 99}))
+    with pytest.raises(InputError, match="Upgrade worldreps"):
+        update_ledger(tmp_path)

@@ -1,0 +1,169 @@
+"""Sweeps on real clusters, with real kernels: ordered, failed, interrupted and robbed of a worker."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import nbformat
+import psutil
+import pytest
+from processes import BIN, alive, assert_they_end, finish, start, wait_for
+from test_training import arrays
+
+from worldreps._studies import dry_run, open_results
+from worldreps._sweep import Step, pretraining_step, run_steps
+from worldreps._workers import Seat, connect, seat, share
+from worldreps.job import plan
+from worldreps.pretraining import pretrain
+from worldreps.store import Run, is_complete
+
+TOY = """
+import os, pathlib, sys
+folder = pathlib.Path(folder)
+folder.mkdir(exist_ok=True)
+with (folder.parent / "log").open("a") as log:
+    print(folder.name, os.environ["OMP_NUM_THREADS"], file=log)
+exec(then)
+(folder / "complete").touch()
+"""
+
+
+@pytest.fixture
+def toy(tmp_path):
+    """Steps of a notebook that logs its name and its threads, and then runs a line of ours."""
+    cells = [nbformat.v4.new_code_cell("", metadata={"tags": ["parameters"]}), nbformat.v4.new_code_cell(TOY)]
+    kernel = {"name": "python3", "display_name": "python3", "language": "python"}
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel}), tmp_path / "toy.ipynb")
+
+    def step(name, then="", **options):
+        parameters = {"folder": str(tmp_path / name), "then": then}
+        return Step(tmp_path / "toy.ipynb", parameters, tmp_path / name, **options)
+
+    return step
+
+
+def kernels_of(process):
+    return [child for child in psutil.Process(process.pid).children(True) if "ipykernel_launcher" in child.cmdline()]
+
+
+def test_a_failure_stops_only_the_steps_that_need_it(toy, tmp_path):
+    parent, bad = toy("parent"), toy("bad", "1 / 0", cost=2)
+    child, orphan = toy("child", needs=(parent,), cost=9), toy("orphan", needs=(bad,))
+    failures = run_steps([child, orphan, parent, parent, bad], workers=1, threads=3)
+    assert (tmp_path / "log").read_text().splitlines() == ["bad 3", "parent 3", "child 3"]
+    assert is_complete(child.folder) and (child.folder / "notebook.ipynb").exists()
+    assert failures[0].startswith("bad (toy.ipynb): ZeroDivisionError") and "bad/failed.ipynb" in failures[0]
+    assert failures[1:] == ["orphan (toy.ipynb): It was not started, because it needs bad."]
+
+
+@pytest.mark.full
+def test_a_step_that_exits_early_or_loses_its_kernel_is_a_failure_and_alone_is_tried_again(toy, tmp_path):
+    steps = [toy("early", "sys.exit(0)"), toy("killed", "os.kill(os.getpid(), 9)"), toy("good")]
+    early, killed = sorted(run_steps(steps, workers=2))
+    assert "is not complete" in early and "kernel was killed" in killed
+    assert run_steps([toy("early"), toy("killed"), toy("good")], workers=2) == []
+    assert run_steps([toy("early")], workers=1, force=True) == []
+    log = [line.split() for line in (tmp_path / "log").read_text().splitlines()]
+    assert sorted(name for name, _ in log) == ["early"] * 3 + ["good"] + ["killed"] * 2
+    cores = len(seat().cores)
+    assert int(log[0][1]) == max(cores // 2, 1) and int(log[-1][1]) == cores
+
+
+def test_workers_split_cores_and_take_gpus_in_turn():
+    node = Seat("node", tuple(range(12)), ("4", "7"))
+    crowd = {name: (node, 1) for name in "abc"}
+    assert [share(name, crowd)["CUDA_VISIBLE_DEVICES"] for name in crowd] == ["4", "7", "4"]
+    assert {share(name, crowd)["MKL_NUM_THREADS"] for name in crowd} == {"4"}
+    confined = {"a": (Seat("node", (0, 1), ("4",)), 1), "b": (Seat("node", (2, 3, 4), ("7",)), 1)}  # as under Slurm
+    assert [share(name, confined)["OMP_NUM_THREADS"] for name in confined] == ["2", "3"]
+    assert [share(name, confined)["CUDA_VISIBLE_DEVICES"] for name in confined] == ["4", "7"]
+
+
+@pytest.mark.full
+def test_a_local_cluster_listens_on_loopback_alone():
+    with connect(1):
+        ours = [psutil.Process(), *psutil.Process().children(True)]
+        sockets = [each for process in ours if alive(process) for each in process.net_connections()]
+        assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+
+
+def test_a_dry_run_lists_what_is_done_and_makes_nothing(tmp_path):
+    steps = open_results("pretraining-no-curriculum", "smoke", 0, runs=tmp_path).steps
+    steps[0].folder.mkdir()
+    (steps[0].folder / "complete").touch()
+    done, left, count, estimate = dry_run(steps, workers=2, force=False).splitlines()
+    assert done.startswith("done  smoke-angle-seed0") and left.startswith("left  smoke-crossing-seed0")
+    assert count == "2 jobs: 1 done, 1 left." and estimate.startswith("Estimate: about")
+    assert list(tmp_path.iterdir()) == [steps[0].folder]
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """The address of a scheduler, and its two workers: three processes, started as a user would."""
+    file, local = tmp_path / "scheduler.json", ["--host", "127.0.0.1", "--no-dashboard"]
+    local += ["--dashboard-address", "127.0.0.1:0", "--scheduler-file", file]
+    with ExitStack() as stack:
+
+        def dask(*words):
+            quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+            process = stack.enter_context(subprocess.Popen([BIN / "dask", *words, *local], cwd=tmp_path, **quiet))
+            stack.callback(process.kill)
+            return process
+
+        scheduler = dask("scheduler", "--port", "0")
+        wait_for(lambda: file.exists() and file.read_text().endswith("}"), scheduler)
+        workers = [dask("worker", "--nthreads", "1", "--no-nanny", "--local-directory", tmp_path) for _ in range(2)]
+        address = json.loads(file.read_text())["address"]
+        with connect(0, address) as client:
+            client.wait_for_workers(2, timeout=300)
+        yield address, workers
+
+
+@pytest.mark.full
+def test_a_worker_killed_in_mid_run_loses_nothing(cluster, tmp_path):
+    (address, workers), job = cluster, plan("smoke", "angle", settings="steps=900 checkpoints=6")
+    step = pretraining_step(job)
+    with ThreadPoolExecutor() as background:
+        failures = background.submit(run_steps, [step], 0, address, threads=1)
+        wait_for(lambda: (step.folder / "weights/00000300.safetensors").exists() or failures.done(), workers[0])
+        (busy,) = filter(kernels_of, workers)
+        kernels, early = kernels_of(busy), (step.folder / "weights/00000150.safetensors").stat().st_mtime_ns
+        busy.kill()
+        assert failures.result(timeout=600) == []
+    assert_they_end(kernels)
+    assert len(Run(step.folder).record["attempts"]) == 2
+    assert (step.folder / "weights/00000150.safetensors").stat().st_mtime_ns == early
+    assert arrays(step.folder) == arrays(pretrain(job, tmp_path / "whole", progress=False).folder)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("how", "status"), [("SIGINT", 130), ("SIGKILL", -9)])
+def test_a_stopped_sweep_leaves_nothing_training(tmp_path, how, status):
+    words = ["sweep", "pretraining-no-curriculum", "--preset", "smoke", "--seeds", "0", "--workers", "1"]
+    process = start(BIN / "worldreps", *words, "--set", "steps=1000000", cwd=tmp_path, start_new_session=True)
+    wait_for(lambda: any(tmp_path.glob("runs/*/resume.safetensors")), process)
+    family = psutil.Process(process.pid).children(True)
+    assert kernels_of(process)
+    (os.killpg if how == "SIGINT" else os.kill)(process.pid, getattr(signal, how))  # a terminal signals the group
+    stopped, _, err = finish(process)
+    assert stopped == status and "Traceback" not in err, err
+    assert_they_end(family)
+
+
+@pytest.mark.full
+def test_the_command_names_each_failed_job_and_exits_with_1(tmp_path):
+    words = ["sweep", "pretraining-no-curriculum", "--preset", "smoke", "--seeds", "0", "--set", "lr=1e12"]
+    status, _, err = finish(start(BIN / "worldreps", *words, cwd=tmp_path))
+    assert status == 1 and "Traceback" not in err and "0/2 jobs done, 2 failed" in err
+    assert "- smoke-crossing-seed0" in err and "(pretrain.ipynb): Training stopped" in err and "failed.ipynb" in err
+    assert "To make them: worldreps sweep pretraining-no-curriculum --preset smoke --seeds 0 --set lr=" in err
+    assert not (tmp_path / "reports/claims.csv").exists()
+
+
+def test_a_worker_needs_no_torch():
+    code = "import sys, worldreps._sweep; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
