@@ -138,7 +138,8 @@ def measure_recipe(preset: str, settings: list[str], runs: Path | None, folder: 
         "# What the recipes learn",
         f"Made by `{command(['--recipe'], preset, settings)}` on {hardware('cpu')}. A cell gives each "
         "seed from 0 up. recipe.csv has each run's command and commit. Seconds are those of training steps, "
-        "their data included. A score is a mean absolute error or an accuracy, on held-out questions; *guess* is the "
+        "their data included: processor time on one core, and the clock's on more. "
+        "A score is a mean absolute error or an accuracy, on held-out questions; *guess* is the "
         "score of always giving the median or the commonest answer.",
         f"## `{preset}`, one task, one core",
         markdown(_line(task, recipe[recipe.label == task], task) for task in _TASKS[1:]),

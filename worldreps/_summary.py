@@ -133,14 +133,14 @@ def _convergence(folder: Path) -> str:
 def _section(folder: Path, about: dict[str, Any], base: Path) -> list[str]:
     """One results folder, with links that work from `base`."""
     where, lists = Path(os.path.relpath(folder, base)).as_posix(), sorted(folder.glob("*models.csv"), reverse=True)
-    seconds = pd.concat(map(read_table, lists)).groupby("seed").seconds
-    made = [f"seed {seed} has {len(runs)}, which trained for {runs.sum() / 60:.0f} minutes" for seed, runs in seconds]
+    seconds = pd.concat(map(read_table, lists)).groupby("seed").cpu_seconds
+    made = [f"seed {seed} has {len(runs)}, trained in {runs.sum() / 60:.0f} minutes" for seed, runs in seconds]
     links = " and ".join(f"[{path.name}]({where}/{path.name})" for path in lists)
     parts = [
         f"## {about['study']}: `{about['preset']}`",
         f"{about['about']} Made by `{about['command']}`. A cell gives each seed in turn."
         + " **The smoke preset only tests the software, and finds nothing.**" * (about["preset"] == "smoke"),
-        f"Runs: {'; '.join(made)}, summed over workers. Each run's command and commit is in {links}.",
+        f"Runs: {'; '.join(made)}, of processor time. Each run's command and commit is in {links}.",
     ]
     if about["gaps"]:
         parts.append(

@@ -16,6 +16,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import dask.config
 from distributed import Client, LocalCluster, Worker, get_client, get_worker
 from distributed.system import MEMORY_LIMIT
 
@@ -75,6 +76,15 @@ def my_share(threads: int | None = None) -> dict[str, str]:
     return share(me.address, everyone | {me.address: _describe(me)}, threads)
 
 # %% ../nbs/api/25_workers.ipynb #814ef6aa
+# Dask watches itself many times a second, at a cost that a laptop notices. Our jobs take minutes, in other processes.
+_CALM = {
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "10s",
+    "distributed.admin.system-monitor.gil.enabled": False,
+    "distributed.worker.profile.enabled": False,
+}
+
+
 def default_workers(gpus: bool = True) -> int:
     """How many workers suit this machine, allowing each 1.5 GB."""
     here = seat()
@@ -98,6 +108,7 @@ def connect(workers: int, scheduler: str | None = None) -> Iterator[Client]:
         return
     private = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
     with (
+        dask.config.set(_CALM),
         tempfile.TemporaryDirectory(prefix="worldreps") as scratch,
         LocalCluster(
             n_workers=workers,
