@@ -1,5 +1,6 @@
 """Starting, watching and finishing the real commands."""
 
+import signal
 import subprocess
 import sys
 import time
@@ -8,6 +9,9 @@ from pathlib import Path
 import psutil
 
 BIN, ROOT = Path(sys.executable).parent, Path(__file__).parent.parent
+
+# A shell's background jobs ignore Ctrl-C, and the commands that we start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def start(*words, **options):
