@@ -59,7 +59,7 @@ def _trials(preset: str, settings: list[str]) -> list[_Trial]:
     config, smoke = get_config(preset, settings), preset == "smoke"
     seeds = _SEEDS[:1] if smoke else _SEEDS
     world = [f"{field}={getattr(config, field)}" for field in ("cities", "world_seed", "leading_zeros", "test_rows")]
-    capped = [*world, "decay=0", "checkpoints=10", f"steps={2 if smoke else 1300}"]
+    capped = [*world, "decay=0", "checkpoints=10", f"steps={2 if smoke else 3500}"]
     return [
         _Trial("race", "the paper's model and recipe", "paper", "angle", 0, capped),
         *(_Trial("recipe", tasks, preset, tasks, seed, settings) for tasks in _TASKS for seed in seeds),
