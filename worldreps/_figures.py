@@ -219,7 +219,7 @@ def controls(convergence: pd.DataFrame, models: pd.DataFrame, scores: pd.DataFra
     order = [*TASKS, "all"]
     _dots(dimension, models, "tasks", "dimension_3pc", order)
     dimension.axhline(models.dimension_of_map.iloc[0], label="the true map", **_GUESS)
-    dimension.set(title="Shape of the first three components", ylabel="intrinsic dimension", ylim=(0.9, 3.2))
+    dimension.set(title="Shape of the first three components", ylabel="intrinsic dimension")
     _dots(regions, models, "tasks", "r2_new_regions", order)
     regions.axhline(models.r2_shuffled.mean(), label="shuffled cities", **_GUESS)
     regions.set(title="A probe that never saw the region", ylabel="held-out R²")
@@ -227,7 +227,7 @@ def controls(convergence: pd.DataFrame, models: pd.DataFrame, scores: pd.DataFra
     paired = paired.assign(partner=paired.tasks.str.removesuffix("+crossing").replace("crossing", "alone"))
     _dots(crossing, paired, "partner", "score", ["alone", *list(TASKS)[:-1], "all"])
     crossing.axhline(paired.guess.iloc[0], label="guessing", **_GUESS)
-    crossing.set(title="Crossing, by its partner", ylabel="accuracy", ylim=(0.4, 1))
+    crossing.set(title="Crossing, by its partner", ylabel="accuracy")
     for ax in dimension, regions, crossing:
         ax.legend(frameon=False, fontsize=8)
     return _tidy(figure)
