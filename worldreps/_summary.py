@@ -102,18 +102,15 @@ def _tasks(folder: Path) -> str:
     models, scores, rows = read_table(folder / "models.csv"), read_table(folder / "scores.csv"), []
     for name, task in TASKS.items():
         alone, together = (scores[(scores.task == name) & (scores.tasks == tasks)] for tasks in (name, "all"))
+        row = {}
         if len(alone):
-            row = {"task": f"{name} ({'accuracy' if task.labels else 'error'})", "guessing": _each(alone.guess[:1])}
             row |= {"alone": _each(alone.score), "R² alone": _each(models.r2[models.tasks == name])}
             row["published R²"] = _PUBLISHED_R2[name]
-            rows.append(
-                row
-                | (
-                    {"with all seven": _each(together.score), "published": _PUBLISHED_SCORE[name]}
-                    if len(together)
-                    else {}
-                )
-            )
+        if len(together):
+            row |= {"with all seven": _each(together.score), "published": _PUBLISHED_SCORE[name]}
+        if row:
+            guess = _each(scores.guess[scores.task == name][:1])
+            rows.append({"task": f"{name} ({'accuracy' if task.labels else 'error'})", "guessing": guess, **row})
     return markdown(rows)
 
 
