@@ -134,6 +134,8 @@ class Results:
     def save(self, figure: Figure, name: str) -> Figure:
         """Sign a figure with its command and with any seeds that it lacks, and save it."""
         signature = ". ".join([*(f"Incomplete: {gap}" for gap in self.gaps.values()), self.command])
+        figure.draw_without_rendering()
+        figure.set_layout_engine("none")  # a layout makes no room for anchored legends, so keep this one
         for legend in figure.legends:  # or they would follow the widened edge, onto the signature
             legend.set_bbox_to_anchor((0, 0, 1, 1), figure.transFigure)
         figure.text(1, -0.005, signature, ha="right", va="top", fontsize=8, color="#666666", parse_math=False)
