@@ -102,7 +102,7 @@ def _tasks(folder: Path) -> str:
     models, scores, rows = read_table(folder / "models.csv"), read_table(folder / "scores.csv"), []
     for name, task in TASKS.items():
         alone, together = (scores[(scores.task == name) & (scores.tasks == tasks)] for tasks in (name, "all"))
-        row = {}
+        row: dict[str, str] = {}
         if len(alone):
             row |= {"alone": _each(alone.score), "R² alone": _each(models.r2[models.tasks == name])}
             row["published R²"] = _PUBLISHED_R2[name]
