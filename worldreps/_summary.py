@@ -83,7 +83,7 @@ def _each(values: Any) -> str:
 
 
 def _verdicts(folder: Path) -> str:
-    claims = read_table(folder / "verdicts.csv").fillna("")
+    claims = read_table(folder / "verdicts.csv").astype(object).fillna("")
     shown = [
         {
             "claim": f"`{c.claim}`: {c.says}",
