@@ -33,9 +33,11 @@ Runs = Annotated[Path | None, typer.Option(metavar="DIR", help="The run store.  
 _MORE = {"allow_extra_args": True}  # so that one --set can be followed by several settings
 
 
-def _settings(changes: list[str] | None, context: typer.Context) -> list[str]:
+def _settings(
+    changes: list[str] | None, context: typer.Context, hint: str = "Settings follow --set, and tasks follow --tasks."
+) -> list[str]:
     if context.args and not changes:
-        raise InputError(f"Unexpected argument {context.args[0]!r}. Settings follow --set, and tasks follow --tasks.")
+        raise InputError(f"Unexpected argument {context.args[0]!r}. {hint}")
     return [*(changes or []), *context.args]
 
 # %% ../nbs/api/36_cli.ipynb #753e4e1e
@@ -109,10 +111,8 @@ def sweep(
         raise InputError(f"--workers {workers} is impossible. Ask for at least 1.")
     if force and redraw:
         raise InputError("--force trains everything and --redraw nothing. Choose one.")
-    if context.args and not changes:
-        raise InputError(f"Unexpected argument {context.args[0]!r}. Name one study, and write seeds as --seeds 0,1,2.")
+    settings = _settings(changes, context, "Name one study, and write seeds as --seeds 0,1,2.")
     names = list(_studies.STUDIES) if check_name("study", study, [*_studies.STUDIES, "all"]) == "all" else [study]
-    settings = _settings(changes, context)
     studies = [_studies.open_results(name, preset, seeds, settings, runs, reports, pdf) for name in names]
     _studies.sweep(studies, workers, scheduler, dry_run, force, redraw)
 

@@ -123,13 +123,9 @@ def _seconds_per_cost(step: Step) -> float:
 
 
 def _duration(seconds: float) -> str:
-    return (
-        f"{seconds / 3600:,.1f} hours"
-        if seconds > 7200
-        else f"{seconds / 60:.0f} min"
-        if seconds > 90
-        else f"{seconds:.0f} s"
-    )
+    if seconds > 7200:
+        return f"{seconds / 3600:,.1f} hours"
+    return f"{seconds / 60:.0f} min" if seconds > 90 else f"{seconds:.0f} s"
 
 
 def dry_run(steps: list[Step], workers: int, force: bool) -> str:
