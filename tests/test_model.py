@@ -10,9 +10,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from worldreps import _kernels, model
+from worldreps import _fused, _kernels, model
 from worldreps._baselines import qwen2_loss, qwen2_name, to_qwen2
-from worldreps._loss import Batch, _can_compile, choose_loss, make_tree, plain_loss, tree_loss
+from worldreps._loss import Batch, _can_compile, choose_loss, fused_loss, make_tree, plain_loss, tree_loss
 from worldreps.analysis import representations
 from worldreps.errors import InputError
 from worldreps.job import plan
@@ -76,21 +76,47 @@ def test_the_fast_loss_and_gradients_equal_qwen2s_on_the_papers_batch(paper, ker
     assert_close({qwen2_name(n): g for n, g in gradients(ours, paper.model).items()}, gradients(theirs, twin))
 
 
-@pytest.mark.parametrize("head_size", [None, *(pytest.param(size, marks=needs_compiler) for size in (8, 16))])
-@given(rows=st.integers(1, 9), length=st.integers(2, 20), letters=st.integers(1, 4), seed=st.integers(0, 10**6))
-@example(rows=1, length=2, letters=1, seed=3)  # one key to attend to, so the queries have no gradient
-def test_the_tree_equals_the_plain_loss_on_any_batch(head_size, rows, length, letters, seed):
+def ragged(rows, length, letters, seed):
     """Few letters give repeated rows and long shared prefixes. Weights are 0 at random, even for a whole row."""
     generator = torch.Generator().manual_seed(seed)
     tokens = torch.randint(letters, (rows, length), generator=generator)
     weights = (torch.rand(rows, length, generator=generator) - 0.6).relu()
     weights[0, 1] = 1
+    return Batch(tokens, weights)
+
+
+@pytest.mark.parametrize("head_size", [None, *(pytest.param(size, marks=needs_compiler) for size in (8, 16))])
+@given(rows=st.integers(1, 9), length=st.integers(2, 20), letters=st.integers(1, 4), seed=st.integers(0, 10**6))
+@example(rows=1, length=2, letters=1, seed=3)  # one key to attend to, so the queries have no gradient
+def test_the_tree_equals_the_plain_loss_on_any_batch(head_size, rows, length, letters, seed):
     decoder = worn(Decoder(Architecture(20, 2, 32, 32 // (head_size or 4), 24), seed))
-    batch = Batch(tokens, weights)
+    batch = ragged(rows, length, letters, seed)
     fast = tree_loss(decoder, make_tree(batch), head_size and _kernels.compile_kernels(head_size))
     plain = plain_loss(decoder, batch)
     assert abs(fast - plain) < 1e-5
     assert_close(gradients(fast, decoder), gradients(plain, decoder))
+
+
+@needs_compiler
+@pytest.mark.parametrize("shape", [Architecture(20, 2, 48, 6, 96), Architecture(20, 2, 16, 1, 16)], ids=str)
+@given(rows=st.integers(1, 12), length=st.integers(2, 20), letters=st.integers(1, 4), seed=st.integers(0, 10**6))
+def test_fused_blocks_equal_the_plain_loss_on_any_batch(shape, rows, length, letters, seed):
+    batch, decoder = ragged(rows, length, letters, seed), worn(Decoder(shape, seed))
+    fast, plain = fused_loss(decoder, make_tree(batch), _fused.compile_block(shape)), plain_loss(decoder, batch)
+    assert abs(fast - plain) < 1e-5
+    assert_close(gradients(fast, decoder), gradients(plain, decoder))
+
+
+@needs_compiler
+def test_fused_blocks_pass_on_nan_and_never_read_weights_of_another_size():
+    decoder = Decoder(Architecture(20, 2, 16, 1, 16))
+    path, loss = choose_loss(decoder, 12, fuse=True)
+    decoder.blocks[0].k.bias.data[3] = torch.nan
+    assert path == "tree with fused blocks" and loss(decoder, ragged(5, 9, 3, 0)).isnan()
+    edited = Decoder(Architecture(20, 2, 16, 1, 8))
+    edited.shape = decoder.shape
+    with pytest.warns(UserWarning, match="differs from its fast path"):
+        assert choose_loss(edited, 12, fuse=True)[0] == "plain"
 
 
 @needs_compiler
@@ -108,7 +134,7 @@ def test_kernels_on_extreme_values():
 
 def test_a_machine_with_no_compiler_still_trains(monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
-    monkeypatch.setattr("worldreps._loss.compile_kernels", _kernels.compile_kernels.__wrapped__)
+    monkeypatch.setattr("worldreps._kernels.build", _kernels.build.__wrapped__)
     with pytest.warns(UserWarning, match="No working C compiler"):
         assert choose_loss(Decoder(TINY), 12)[0] == "tree"
 

@@ -40,6 +40,9 @@ def ask(model: Decoder, tokenizer: Tokenizer, questions: Questions) -> list[str]
     return replies
 
 # %% ../nbs/api/21_pretraining.ipynb #87085575
+_WORTH_FUSING = 200  # steps: fewer would not win back the seconds that compiling a whole block takes
+
+
 class Experiment:
     """A job's model, batches and loss, and the two callbacks that measure it."""
 
@@ -53,7 +56,8 @@ class Experiment:
         self.model = Decoder(shape, job.seed_for("weights"), config.init_sd).to(self.device)
         self.exam = to_batch(job.tests, self.tokenizer, config, config.steps)
         self.batches = Batches(job, self.tokenizer, self.device)
-        self.path, self.loss = choose_loss(self.model, self.exam.tokens.shape[1], config.compile, config.tree)
+        fuse = torch.get_num_threads() == 1 and config.precision == "float32" and config.steps >= _WORTH_FUSING
+        self.path, self.loss = choose_loss(self.model, self.exam.tokens.shape[1], config.compile, config.tree, fuse)
 
     def examine(self, step: int) -> dict[str, float]:
         """The loss and each task's score on the test questions."""

@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 
 # %% ../nbs/api/19_store.ipynb #8f440ad5
 _PACKAGE = Path(worldreps.__file__).parent
-_TRAINING_CODE = "task data tokens model _kernels _loss _optimizers training analysis job _batches pretraining"
+_TRAINING_CODE = "task data tokens model _kernels _fused _loss _optimizers training analysis job _batches pretraining"
 
 
 @cache
