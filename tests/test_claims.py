@@ -1,6 +1,7 @@
 """Every rule can hold and can fail, and no lesser result displaces a better one."""
 
 import json
+import os
 from itertools import product
 
 import pandas as pd
@@ -125,6 +126,30 @@ def test_half_a_seeds_runs_do_not_replace_its_saved_rows(tmp_path):
     assert results.table(table).name.tolist() == ["Nan", "Nan"]
     (results.steps[0].folder / "complete").unlink()
     assert results.table(table).name.tolist() == ["Nan", "Nan"] and not results.gaps
+
+
+def test_a_table_is_made_again_only_if_its_runs_or_its_file_changed_or_its_code_is_not_ours(tmp_path):
+    results, made = Results(TOY, "laptop", (0,), [], tmp_path, tmp_path), []
+
+    def reduce(folders):
+        made.append(folders)
+        return pd.DataFrame({"seed": [0], "version": len(made)})
+
+    def version():
+        return results.table(Table("runs", lambda step: True, reduce)).version.item()
+
+    for step in results.steps:
+        step.folder.mkdir()
+        (step.folder / "complete").touch()
+    assert [version(), version()] == [1, 2]
+    reduce.__module__ = "worldreps._tables"
+    assert [version(), version()] == [3, 3]
+    os.utime(results.steps[0].folder / "complete", (0, 0))  # as after --force
+    assert [version(), version()] == [4, 4]
+    (results.folder / "runs.csv").write_text("seed,version\n0,99\n")
+    assert version() == 5
+    (results.folder / "runs.csv").unlink()
+    assert version() == 6
 
 
 def test_results_that_we_cannot_read_are_refused_and_kept(tmp_path):

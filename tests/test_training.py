@@ -98,6 +98,17 @@ def test_a_finished_run_is_reused_and_other_code_is_said_aloud(monkeypatch, caps
     assert again.metrics["seconds"] != first.metrics["seconds"] and again.metrics["scores"] == first.metrics["scores"]
 
 
+@pytest.mark.full
+def test_a_run_with_fused_blocks_resumes_bit_for_bit(tmp_path, monkeypatch):
+    job = plan("smoke", "angle,inside", settings="steps=200")
+    whole = pretrain(job, tmp_path / "whole")
+    if whole.record["attempts"][0]["path"] != "tree with fused blocks":
+        assert not shutil.which("cc") or torch.get_num_threads() > 1
+        pytest.skip("fusing needs a C compiler and one thread")
+    interrupt(job, tmp_path / "cut", monkeypatch, 200)
+    assert arrays(pretrain(job, tmp_path / "cut").folder) == arrays(whole.folder)
+
+
 def test_a_forced_run_keeps_the_old_one_until_it_has_finished(tmp_path, monkeypatch):
     first = pretrain(quick(), tmp_path)
     previous = Path(f"{first.folder}.previous")
