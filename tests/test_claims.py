@@ -7,12 +7,14 @@ from itertools import product
 import pandas as pd
 import pytest
 
-from worldreps._claims import CLAIMS
+from worldreps import _atlantis_claims, _claims
 from worldreps._ledger import COLUMNS, Claim, Trial, enter, row, update_ledger
 from worldreps._results import Results, Study, Table, read_table
 from worldreps._sweep import Step
 from worldreps.errors import InputError
 from worldreps.similarity import MEASURES
+
+CLAIMS = _claims.CLAIMS | _atlantis_claims.CLAIMS
 
 
 def as_published():
@@ -39,7 +41,16 @@ def as_published():
     ]
     curves = {"step": [0, 1, 2, 3], "probe_r2": [0, 0.9, 0.9, 0.9], "angle": [60, 50, 40, 5], "angle_guess": 50}
     paired = {"tasks": ["area+crossing", "area+angle+crossing"], "task": "crossing", "score": [0.9, 0.5], "seed": 0}
+    gives = {"distance": 0.1, "angle": 0.8, "perimeter": 0.6, "area": 0.7}
+    transfer = [{"tasks": a, "task": b, "taught": a == b, "improvement": gives[a]} for a, b in product(gives, gives)]
+    edits = {"patch": 0.9, "steer": 0.4, "random": 0.1, "untrained": 0.0}
+    interventions = [
+        {"task": task, "layer": layer, "edit": edit, "removed": edits[edit] * (layer == 2)}
+        for task, layer, edit in product(singles, (1, 2), edits)
+    ]
     return {
+        "transfer": pd.DataFrame(transfer).assign(seed=0),
+        "interventions": pd.DataFrame(interventions).assign(seed=0),
         "models": models.assign(r2=0.95, r2_untrained=0.0, r2_shuffled=0.0, r2_3pc=0.9, r2_3pc_untrained=0.0),
         "scores": scores.assign(guess=0.5),
         "mixed_scores": pd.DataFrame(paired),
@@ -68,6 +79,13 @@ SPOILERS = [
     ("seven-task-map", "models", "tasks == 'all'", "r2_3pc", 0.79),
     ("seven-task-map", "scores", "tasks == 'all'", "learnt", False),
     ("multitask-convergence-learnt-only", "convergence", "count == 1 and models == 'learnt'", "value", 0.8),
+    ("transfer-depends-on-task", "transfer", "tasks == 'perimeter'", "improvement", 0.29),
+    ("cka-predicts-transfer", "transfer", "tasks == 'distance'", "improvement", 0.9),
+    ("givers-do-not-receive", "transfer", "task == 'distance'", "improvement", 0),
+    ("map-is-causal", "interventions", "task == 'area' and edit == 'patch'", "removed", 0.49),
+    ("map-is-causal", "interventions", "task == 'area' and edit == 'steer'", "removed", 0.24),
+    ("map-is-causal", "interventions", "task == 'area' and edit == 'random'", "removed", 0.21),
+    ("map-is-causal", "interventions", "task == 'area' and edit == 'untrained'", "removed", 0.21),
     *(
         (f"multitask-convergence-{name}", "convergence", f"count == 2 and measure == '{name}'", "value", 0.5)
         for name in list(MEASURES)[1:]

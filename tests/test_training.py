@@ -31,7 +31,7 @@ def arrays(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.glob("*/*.safetensors")}
 
 
-def interrupt(job, runs, monkeypatch, at, force=False):
+def interrupt(job, runs, monkeypatch, at, force=False, train=pretrain):
     examine = Experiment.examine
 
     def stop(self, step):
@@ -41,7 +41,7 @@ def interrupt(job, runs, monkeypatch, at, force=False):
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Experiment, "examine", stop)
-        pretrain(job, runs, force)
+        train(job, runs, force)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ __all__ = ['PRESETS', 'Settings', 'Recipe', 'Config', 'get_config']
 
 # %% ../nbs/api/12_config.ipynb #02dda8b3
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -109,6 +109,7 @@ PRESETS = {
 
 # %% ../nbs/api/12_config.ipynb #bd7c20ab
 Settings = Mapping[str, Any] | Iterable[str] | str
+_Kind = TypeVar("_Kind", bound=Recipe)
 _FOR_MANY_TASKS = {"laptop": {"steps": 7000}}
 
 
@@ -124,14 +125,18 @@ def _parse(settings: Settings) -> dict[str, Any]:
     return parsed
 
 
-def get_config(preset: str = "demo", settings: Settings = (), tasks: int = 1) -> Config:
-    """A preset for a model of so many `tasks`, with some fields changed."""
-    base = PRESETS[check_name("preset", preset, PRESETS)].model_dump()
-    base |= _FOR_MANY_TASKS.get(preset, {}) if tasks > 3 else {}
-    changes = {check_name("field", name, Config.model_fields): value for name, value in _parse(settings).items()}
+def _changed(kind: type[_Kind], base: dict[str, Any], settings: Settings) -> _Kind:
+    changes = {check_name("field", name, kind.model_fields): value for name, value in _parse(settings).items()}
     try:
-        return Config.model_validate(base | changes)
+        return kind.model_validate(base | changes)
     except ValidationError as error:
         first = error.errors()[0]
         where = f"{first['loc'][0]}={first['input']}" if first["loc"] else "settings"
         raise InputError(f"Impossible {where}: {first['msg'].removeprefix('Value error, ')}.") from None
+
+
+def get_config(preset: str = "demo", settings: Settings = (), tasks: int = 1) -> Config:
+    """A preset for a model of so many `tasks`, with some fields changed."""
+    base = PRESETS[check_name("preset", preset, PRESETS)].model_dump()
+    base |= _FOR_MANY_TASKS.get(preset, {}) if tasks > 3 else {}
+    return _changed(Config, base, settings)

@@ -96,6 +96,12 @@ def cross_regional(world: World, n: int, size: int, rng: np.random.Generator) ->
     return rows[_distinct(np.unique(world.regions, return_inverse=True)[1][rows])]
 
 
+def _one_of(member: np.ndarray, world: World, n: int, size: int, rng: np.random.Generator) -> np.ndarray:
+    rows = rng.choice(np.flatnonzero(~member), (n, size))
+    rows[np.arange(n), rng.integers(size, size=n)] = rng.choice(np.flatnonzero(member), n)
+    return rows
+
+
 def must_include(region: str) -> Strategy:
     """One city of `region`, at a random position among cities from elsewhere."""
 
@@ -103,9 +109,7 @@ def must_include(region: str) -> Strategy:
         member = world.regions == check_name("region", region, np.unique(world.regions).tolist())
         if member.all():
             raise InputError(f"Every city is in {region}, so there are none to ask about beside it.")
-        rows = rng.choice(np.flatnonzero(~member), (n, size))
-        rows[np.arange(n), rng.integers(size, size=n)] = rng.choice(np.flatnonzero(member), n)
-        return rows
+        return _one_of(member, world, n, size, rng)
 
     return propose
 

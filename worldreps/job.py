@@ -79,6 +79,21 @@ class Job:
         words += ["--seed", str(self.seed), *(["--world", self.world_file] if self.world_file else [])]
         return shlex.join([*words, *(word for change in self.changes for word in ("--set", change))])
 
+    @property
+    def _prefix(self) -> Task:
+        """The task under whose opening words the cities' representations are read."""
+        return self.tasks[0]
+
+    @property
+    def _lineage(self) -> dict[str, Any]:
+        """What a run that starts from another must also record."""
+        return {}
+
+    @cached_property
+    def new(self) -> np.ndarray:
+        """Which cities the probe must place without being fitted on any like them. Pretraining has none."""
+        return np.zeros(len(self.world), bool)
+
     def seed_for(self, purpose: str) -> int:
         """A seed that differs for every purpose, job seed and combination of tasks."""
         return int(digest([purpose, self.seed, [task.name for task in self.tasks]])[:15], 16)

@@ -110,10 +110,13 @@ class Decoder(nn.Module):
             x = block(x, angles, tap, past)
         return x
 
+    def _tap(self, edits: Edits | None) -> Tap:
+        known = {check_name("site", site, self.sites): edit for site, edit in (edits or {}).items()}
+        return lambda site, x: known[site](x) if site in known else x
+
     def forward(self, tokens: Tensor, edits: Edits | None = None) -> Tensor:
         """Logits (batch, position, outputs) for tokens (batch, position). `edits` replace activations, by site."""
-        known = {check_name("site", site, self.sites): edit for site, edit in (edits or {}).items()}
-        x = self._stream(tokens, lambda site, x: known[site](x) if site in known else x, [[] for _ in self.blocks])
+        x = self._stream(tokens, self._tap(edits), [[] for _ in self.blocks])
         return self.head(self.norm(x))
 
     def run_with_cache(self, tokens: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
@@ -123,11 +126,11 @@ class Decoder(nn.Module):
         return self.head(self.norm(x)), cache
 
     @torch.no_grad()
-    def generate(self, prompts: Tensor, length: int) -> Tensor:
-        """The `length` greedy tokens that follow each of a batch of equally long prompts."""
+    def generate(self, prompts: Tensor, length: int, edits: Edits | None = None) -> Tensor:
+        """The `length` greedy tokens that follow each of some equally long prompts. `edits` act on the prompts."""
         memory: list[list[Tensor]] = [[] for _ in self.blocks]  # keys and values are computed once
         written = [prompts]
-        for _ in range(length):
-            x = self._stream(written[-1], lambda site, x: x, memory)
+        for number in range(length):
+            x = self._stream(written[-1], self._tap(None if number else edits), memory)
             written.append(self.head(self.norm(x[:, -1:])).argmax(-1))
         return torch.cat(written, dim=1)[:, prompts.shape[1] :]

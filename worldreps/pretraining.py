@@ -6,6 +6,7 @@
 __all__ = ['ask', 'pretrain']
 
 # %% ../nbs/api/22_pretraining.ipynb #2b993508
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -18,23 +19,30 @@ from safetensors.numpy import save
 from ._batches import Batches, to_batch
 from ._files import at_step, write_file
 from ._loss import Batch, choose_loss, plain_loss
+from ._optimizers import rate
 from .analysis import probe, representations
 from .data import Questions, draw
-from .errors import TrainingDiverged
+from .errors import InputError, TrainingDiverged
 from .job import Job, analysed
-from .model import Architecture, Decoder
+from .model import Architecture, Decoder, Edits
 from .store import Run, begin, claim, finish, is_complete, reuse, run_folder
 from .tokens import Tokenizer, make_tokenizer
-from .training import choose_device, train
+from .training import Schedule, choose_device, train
 
 # %% ../nbs/api/22_pretraining.ipynb #5fb18974
 def ask(model: Decoder, tokenizer: Tokenizer, questions: Questions) -> list[str]:
     """The model's reply to each question."""
+    return _ask(model, tokenizer, questions, lambda rows: {})
+
+
+def _ask(model: Decoder, tokenizer: Tokenizer, questions: Questions, edits: Callable[[np.ndarray], Edits]) -> list[str]:
+    """`ask`, with edits that depend on which of the questions are in the batch."""
     task, replies = questions.task, [""] * len(questions)
     length = tokenizer.answers(task, questions.answers).shape[1]
     for rows, cities in questions.by_size():
         prompts = torch.as_tensor(tokenizer.prompts(questions.world, task, cities), device=model.head.weight.device)
-        written = torch.cat([model.generate(part, length) for part in prompts.split(256)])
+        parts = (slice(start, start + 256) for start in range(0, len(rows), 256))
+        written = torch.cat([model.generate(prompts[part], length, edits(rows[part])) for part in parts])
         for row, tokens in zip(rows, written.tolist()):
             replies[row] = tokenizer.reply(task, tokens)
     return replies
@@ -55,31 +63,43 @@ class Experiment:
         self.device = choose_device(config)
         self.model = Decoder(shape, job.seed_for("weights"), config.init_sd).to(self.device)
         self.exam = to_batch(job.tests, self.tokenizer, config, config.steps)
-        self.batches = Batches(job, self.tokenizer, self.device)
+        self.schedule: Schedule = rate
         fuse = torch.get_num_threads() == 1 and config.precision == "float32" and config.steps >= _WORTH_FUSING
         self.path, self.loss = choose_loss(self.model, self.exam.tokens.shape[1], config.compile, config.tree, fuse)
+
+    def batches(self, start: int) -> Iterator[Batch]:
+        return Batches(self.job, self.tokenizer, self.device)(start)
+
+    def scores(self, tests: list[Questions]) -> dict[str, float]:
+        return {q.task.name: q.task.score(ask(self.model, self.tokenizer, q), q.answers) for q in tests}
 
     def examine(self, step: int) -> dict[str, float]:
         """The loss and each task's score on the test questions."""
         job, loss = self.job, plain_loss if self.device.type == "cuda" else self.loss
         parts = map(Batch, *(part.to(self.device).split(256) for part in self.exam))
         total = sum(loss(self.model, part) * part.weights.sum() for part in parts)
-        scores = {q.task.name: q.task.score(ask(self.model, self.tokenizer, q), q.answers) for q in job.tests}
-        return {"test_loss": float(total) / float(self.exam.weights.sum()), **scores}
+        return {"test_loss": float(total) / float(self.exam.weights.sum()), **self.scores(job.tests)}
 
     def read_map(self, step: int, folder: Path) -> dict[str, float]:
-        """Save the cities' representations, under the first task's prefix, and probe them."""
+        """Save the cities' representations, and probe them. New cities are placed by a probe of the others."""
         job, rows = self.job, analysed(self.job.world)
-        prompts = self.tokenizer.prompts(job.world, job.tasks[0], rows[:, None], complete=False)
+        prompts = self.tokenizer.prompts(job.world, job._prefix, rows[:, None], complete=False)
         cities = representations(self.model, prompts, job.config.probe_layer)
         if not np.isfinite(cities).all():
             raise TrainingDiverged(
                 f"Training stopped: activations are NaN or infinite at step {step}. Lower lr or init_sd."
             )
-        found = probe(cities, job.world.xy[rows])
-        arrays = {"cities": np.ascontiguousarray(cities), "decoded": np.ascontiguousarray(found.predictions)}
+        places, new = job.world.xy[rows], job.new[rows]
+        found = probe(cities[~new], places[~new])
+        decoded = found.predict(cities)
+        decoded[~new] = found.predictions
+        arrays = {"cities": np.ascontiguousarray(cities), "decoded": np.ascontiguousarray(decoded)}
         write_file(at_step(folder, "representations", step), save(arrays))
-        return {"probe_r2": found.r2, "probe_error": found.error}
+        astray = {"new_error": np.linalg.norm(decoded - places, axis=1)[new].mean()} if new.any() else {}
+        return {"probe_r2": found.r2, "probe_error": found.error, **astray}
+
+    def metrics(self, curves: pd.DataFrame) -> dict[str, Any]:
+        return _metrics(self.job, curves)
 
 # %% ../nbs/api/22_pretraining.ipynb #0d0aaec9
 def _metrics(job: Job, curves: pd.DataFrame) -> dict[str, Any]:
@@ -116,17 +136,24 @@ def _examples(experiment: Experiment) -> list[dict[str, str]]:
     return examples
 
 # %% ../nbs/api/22_pretraining.ipynb #c424ae28
-def pretrain(job: Job, runs: str | Path | None = None, force: bool = False, progress: bool = True) -> Run:
-    """The job's run: found in the store, resumed, or trained from the start. `force` trains it again."""
+def _carry_out(job: Job, make: Callable[[], Experiment], runs: str | Path | None, force: bool, progress: bool) -> Run:
     folder = run_folder(job, runs)
     if is_complete(folder) and not force:
         return reuse(folder)
-    experiment = Experiment(job)
+    experiment = make()
     with claim(folder, force):
         if is_complete(folder):  # another process finished it while we waited
             return reuse(folder)
         setup = {"device": experiment.device.type, "threads": torch.get_num_threads(), "path": experiment.path}
         begin(folder, job, experiment.tokenizer, asdict(experiment.model.shape), setup)
         callbacks = [experiment.examine, lambda step: experiment.read_map(step, folder)]
-        curves = train(experiment.model, experiment.loss, experiment.batches, job.config, folder, callbacks, progress)
-        return finish(folder, curves, _metrics(job, curves), _examples(experiment))
+        given = experiment.model, experiment.loss, experiment.batches, job.config
+        curves = train(*given, folder, callbacks, progress, experiment.schedule)
+        return finish(folder, curves, experiment.metrics(curves), _examples(experiment))
+
+
+def pretrain(job: Job, runs: str | Path | None = None, force: bool = False, progress: bool = True) -> Run:
+    """The job's run: found in the store, resumed, or trained from the start. `force` trains it again."""
+    if job._lineage:
+        raise InputError(f"{job.name} starts from another run. Give it to `finetune`.")
+    return _carry_out(job, lambda: Experiment(job), runs, force, progress)

@@ -19,6 +19,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from ._files import write_file, write_json
 from .analysis import pca, probe, probe_view
+from .errors import InputError
 from .maps import add_legend, plot_points
 from .store import Run, writable
 from .task import TASKS
@@ -29,6 +30,10 @@ def _figure(run: Run, width: float, height: float) -> Figure:
     caption = f"preset {run.record['preset']}, seed {run.record['seed']}"
     figure.text(0.995, 0.005, caption, ha="right", va="bottom", fontsize=8, color="#666666")
     return figure
+
+
+def _start(run: Run) -> str:
+    return "before fine-tuning" if "parent" in run.record else "untrained"
 
 
 def _tallness(run: Run) -> float:
@@ -56,7 +61,7 @@ def plot_forming(run: Run) -> Figure:
     figure = _figure(run, 13, 0.2 + rows * (0.4 + 4.2 * _tallness(run)))
     for place, row in enumerate(run.curves.iloc[shown].itertuples(), 1):
         ax = figure.add_subplot(rows, 3, place)
-        title = f"{f'step {row.step:,}' if row.step else 'untrained'}: R² {row.probe_r2:.3f}"
+        title = f"{f'step {row.step:,}' if row.step else _start(run)}: R² {row.probe_r2:.3f}"
         plot_points(ax, run.decoded(row.step), world.regions, title, frame=world.xy)
         ax.set_axis_off()
     return figure
@@ -114,7 +119,7 @@ def score_table(run: Run) -> pd.DataFrame:
             "measure": f"{task.metric} ({task.unit})" if task.unit else task.metric,
             "trained": run.metrics["scores"][task.name],
             "median or majority": run.metrics["baselines"][task.name],
-            "untrained": run.curves[task.name].iloc[0],
+            _start(run): run.curves[task.name].iloc[0],
         }
         for task in (TASKS[name] for name in run.tasks)
     ]
@@ -196,6 +201,8 @@ def _png(figure: Figure) -> bytes:
 
 def write_report(run: Run, out: str | Path | None = None) -> Path:
     """Write report.html, map.png and metrics.json in `out`, or else in the run's folder, and return the first."""
+    if "parent" in run.record:
+        raise InputError(f"This report is of pretraining, and {run.folder.name} is a fine-tune. Open its notebook.")
     folder = writable(out or run.folder, "the report")
     plots = {"map": plot_map, "forming": plot_forming, "views": plot_views, "curves": plot_curves}
     images = {name: _png(plot(run)) for name, plot in plots.items()}

@@ -39,7 +39,10 @@ if TYPE_CHECKING:
 
 # %% ../nbs/api/20_store.ipynb #8f440ad5
 _PACKAGE = Path(worldreps.__file__).parent
-_TRAINING_CODE = "task data tokens model _kernels _fused _loss _optimizers training analysis job _batches pretraining"
+_TRAINING_CODE = (
+    "task data tokens model _kernels _fused _loss _optimizers training analysis job _batches pretraining "
+    "_lessons finetuning"
+)
 
 
 @cache
@@ -107,9 +110,9 @@ class Run:
 
     @cached_property
     def prompts(self) -> np.ndarray:
-        """For each probed city, the start of a question of the first task: where its representation is read."""
-        cities = np.arange(len(self.probed))[:, None]
-        return self.tokenizer.prompts(self.probed, TASKS[self.tasks[0]], cities, complete=False)
+        """For each probed city, a question's start, in the first pretraining task: where it is represented."""
+        cities, task = np.arange(len(self.probed))[:, None], TASKS[self.record.get("prefix", self.tasks[0])]
+        return self.tokenizer.prompts(self.probed, task, cities, complete=False)
 
     @cached_property
     def curves(self) -> pd.DataFrame:
@@ -261,7 +264,7 @@ def begin(folder: Path, job: Job, tokenizer: Tokenizer, architecture: dict[str, 
     write_file(folder / "world.json", json.dumps(world))
     write_file(folder / "vocabulary.json", json.dumps(tokenizer.vocabulary))
     record = {"format": FORMAT, "preset": job.preset, "tasks": [task.name for task in job.tasks], "seed": job.seed}
-    record["command"] = job.command
+    record |= {"command": job.command, **job._lineage}
     record |= {"config": job.config.model_dump(), "architecture": architecture, "attempts": [*attempts, attempt]}
     write_json(folder / "run.json", record)
 

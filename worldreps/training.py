@@ -50,13 +50,14 @@ def _keep_freed_memory() -> None:
 
 # %% ../nbs/api/15_training.ipynb #f32c8993
 Loss = Callable[[Any, Any], Tensor]
+Schedule = Callable[[int, Recipe], float]
 
 
 class Stepper:
     """A model with its loss and its optimisers."""
 
-    def __init__(self, model: nn.Module, loss: Loss, recipe: Recipe) -> None:
-        self.model, self.loss, self.recipe = model, loss, recipe
+    def __init__(self, model: nn.Module, loss: Loss, recipe: Recipe, schedule: Schedule = rate) -> None:
+        self.model, self.loss, self.recipe, self.schedule = model, loss, recipe, schedule
         self.weights = list(model.parameters())
         self.device = self.weights[0].device
         self.optimizers = make_optimizers(model, recipe)
@@ -70,7 +71,7 @@ class Stepper:
         nn.utils.clip_grad_norm_(self.weights, self.recipe.clip, foreach=True)
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = group["peak"] * rate(step, self.recipe)
+                group["lr"] = group["peak"] * self.schedule(step, self.recipe)
             optimizer.step()
         for weight in self.weights:
             weight.grad = None
@@ -142,13 +143,15 @@ def train(
     folder: Path,
     callbacks: Sequence[Callable[[int], Mapping[str, float]]] = (),
     progress: bool = True,
+    schedule: Schedule = rate,
 ) -> pd.DataFrame:
     """Train `model`, or carry on from the checkpoint in `folder`, and return a row of curves for each checkpoint.
 
     `batches(step)` gives the batches from that step on, and must hold all the randomness. `loss(model, batch)` is
     minimised. Each callback gets the step, at 0 and at every checkpoint, and returns numbers for the curves.
+    `schedule(step, recipe)` is the share of the peak learning rate to use.
     """
-    stepper = Stepper(model, loss, recipe)
+    stepper = Stepper(model, loss, recipe, schedule)
     if recipe.precision == "bfloat16" and stepper.device.type == "cpu" and not has_bfloat16():
         warnings.warn("This processor only emulates bfloat16, so float32 would be faster.", stacklevel=2)
     curves = _restore(folder, stepper)

@@ -1,0 +1,149 @@
+"""Fine-tuning: what a model is told, what it starts from, and what it may change."""
+
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from test_training import arrays, interrupt
+
+from worldreps._studies import open_results
+from worldreps.analysis import probe, representations
+from worldreps.errors import InputError
+from worldreps.finetuning import _improvement, _passes, _Update, finetune, plan_finetuning, transfer
+from worldreps.job import plan
+from worldreps.pretrained import load
+from worldreps.pretraining import ask, pretrain
+from worldreps.report import write_report
+from worldreps.store import Run
+from worldreps.task import TASKS
+from worldreps.world import World
+
+
+@pytest.fixture(scope="module")
+def tuned(smoke_run, tmp_path_factory):
+    job = plan_finetuning(smoke_run, "angle", settings="lr=0.01 blocks=1")
+    return job, finetune(job, tmp_path_factory.mktemp("runs"), progress=False)
+
+
+def sets(questions):
+    return {frozenset(questions.world.ids[row[row >= 0]]) for row in questions.cities}
+
+
+def test_no_test_question_is_taught_by_any_task_and_new_cities_take_every_position():
+    job = plan_finetuning(plan("smoke"), "distance,perimeter", settings="rows=3000 elicitation=100 test_rows=100")
+    taught, elicitation = job.material()
+    seen, examined = (set().union(*map(sets, groups)) for groups in (taught + elicitation, job.tests + job.new_tests))
+    assert len(examined) > 500 and not seen & examined
+    new = set(job.world.ids[job.new])
+    assert {len(cities & new) for group in [taught[0], *elicitation, *job.new_tests] for cities in sets(group)} == {1}
+    assert {len(cities & new) for group in [taught[1], *job.tests] for cities in sets(group)} == {0}
+    assert np.allclose(job.new[taught[0].cities].mean(0), 0.5, atol=0.05)
+
+
+def test_it_starts_as_its_parent_and_changes_only_the_blocks_allowed(smoke_run, tuned):
+    parent, start, end = (model.state_dict() for model in (smoke_run.model(), tuned[1].model(0), tuned[1].model()))
+    assert all(torch.equal(parent[name], start[name]) for name in parent)
+    changed = {name for name in parent if not torch.equal(parent[name], end[name])}
+    assert changed == {name for name in parent if name.startswith(("embedding.", "blocks.0."))}
+
+
+def test_the_stored_fine_tune_is_the_one_that_was_measured(smoke_run, tuned):
+    job, run = tuned[0], Run(tuned[1].folder)
+    table = transfer(run).set_index("task")
+    assert table.taught.tolist() == [name == "angle" for name in TASKS]
+    for column, model, test in [
+        ("lost", smoke_run.model(), job.new_tests[2]),
+        ("home", smoke_run.model(), job.tests[2]),
+        ("new", run.model(), job.new_tests[2]),
+        ("old", run.model(), job.tests[2]),
+    ]:
+        assert table.loc["angle", column] == pytest.approx(
+            test.task.score(ask(model, run.tokenizer, test), test.answers)
+        )
+    cities, new = run.representations(), run.probed.regions == "Atlantis"
+    assert np.array_equal(run.prompts[~new], smoke_run.prompts)
+    assert np.allclose(representations(run.model(), run.prompts), cities, atol=1e-5)
+    placed = probe(cities[~new], run.probed.xy[~new]).predict(cities[new])
+    assert run.curves.new_error.iloc[-1] == pytest.approx(np.linalg.norm(placed - run.probed.xy[new], axis=1).mean())
+    assert run.record["parent"] == smoke_run.folder.name
+
+
+def test_a_resumed_fine_tune_ends_bit_for_bit_where_an_uninterrupted_one_does(tmp_path, monkeypatch):
+    parent = plan("smoke", "angle,compass", settings="steps=2 test_rows=2 text=city loss=full")
+    job = plan_finetuning(parent, "compass", settings="second_stage=6 checkpoints=4 test_rows=2")
+    whole = finetune(job, tmp_path / "whole")
+    assert len(whole.tokenizer.vocabulary) == len(pretrain(parent, tmp_path / "whole").tokenizer.vocabulary) + 12
+    for at in 8, 16:  # it resumes within the first stage, and then within the second
+        interrupt(job, tmp_path / "cut", monkeypatch, at, train=finetune)
+    assert arrays(finetune(job, tmp_path / "cut").folder) == arrays(whole.folder)
+
+
+@pytest.mark.parametrize("second_stage", [0, 5])
+def test_elicitation_is_mixed_in_or_comes_after_with_a_rate_of_its_own(smoke_run, second_stage):
+    job = plan_finetuning(smoke_run, "angle", settings={"second_stage": second_stage})
+    update = _Update(job, smoke_run)
+    words = [set(batch.tokens[:, 1].tolist()) for batch in islice(update.batches(0), job.config.steps)]
+    assert len(set().union(*words[:10])) == (1 if second_stage else 7)
+    assert len(set().union(*words[10:])) == (7 if second_stage else 0)
+    rates = [update.schedule(step, job.config) for step in range(job.config.steps)]
+    assert rates.count(1) == (2 if second_stage else 1) and rates[9] < 0.2
+
+
+@given(count=st.integers(1, 20), size=st.integers(1, 30), start=st.integers(0, 9))
+def test_passes_see_every_row_once_and_can_start_anywhere(count, size, start):
+    batches = list(islice(_passes(np.arange(count), size, 0, 0), 20))
+    assert sorted(sum(batches, [])[:count]) == list(range(count))
+    assert next(_passes(np.arange(count), size, 0, start)) == batches[start]
+
+
+@given(*[st.floats(1, 4000)] * 3)
+def test_improvement_is_the_papers_formula(score, lost, home):
+    ours = _improvement(TASKS["distance"], score, lost, home)
+    if lost > 1.01 * home:
+        assert ours == pytest.approx(min(max(np.log(lost / score) / np.log(lost / home), 0), 1.5), abs=1e-9)
+    elif lost <= home:
+        assert np.isnan(ours)
+
+
+def test_a_name_depends_on_the_parent_and_the_lesson_but_not_on_the_hardware(smoke_run):
+    name = plan_finetuning(plan("smoke"), "angle").name
+    assert name == plan_finetuning(smoke_run, "angle", settings="compile=false").name
+    others = [plan_finetuning(plan("smoke", seed=1), "angle"), plan_finetuning(smoke_run, "angle", settings="replay=1")]
+    others += [plan_finetuning(load(preset), "angle", settings="test_rows=2") for preset in ("laptop", "demo")]
+    assert len({name, *(job.name for job in others)}) == 5
+
+
+def test_a_sweeps_step_names_the_run_that_its_notebook_will_make():
+    step = open_results("atlantis", "smoke", 1, "lr=0.002 finetune.lr=0.003").steps[-1]
+    assert step.parameters["settings"] == ["lr=0.002", "finetune.lr=0.003"]
+    job = plan_finetuning(plan("smoke", step.parameters["parent"], 1, "lr=0.002"), "crossing", 1, "lr=0.003")
+    assert (step.folder.name, step.needs[0].folder.name) == (job.name, job.parent.name)
+
+
+def test_moved_cities_are_new_and_an_unchanged_world_has_none(smoke_run):
+    cities = smoke_run.world.cities.copy()
+    cities.loc[:9, "x"] += 50
+    assert np.flatnonzero(plan_finetuning(smoke_run, "angle", world=World(cities)).new).tolist() == list(range(10))
+    run = finetune(plan_finetuning(smoke_run, "area", settings="new_cities=0 steps=1 test_rows=2"))
+    assert set(TASKS) < set(run.curves)
+    with pytest.raises(InputError, match="taught no new cities"):
+        transfer(run)
+
+
+def test_what_cannot_be_done_is_refused(smoke_run, tuned):
+    strangers = plan("smoke", settings="world_seed=1").world
+    for attempt, cause in [
+        (lambda: plan_finetuning(smoke_run, "angle", settings="blocks=3"), "the model has 2"),
+        (lambda: plan_finetuning(smoke_run, "angle", settings="width=64"), "Unknown field 'width'"),
+        (lambda: plan_finetuning(smoke_run, "angle", settings="second_stage=5 elicitation=0"), "second stage needs"),
+        (lambda: plan_finetuning(smoke_run, "angle", world=strangers), "as the model knew them"),
+        (lambda: plan_finetuning(tuned[1], "angle"), "itself a fine-tune"),
+        (lambda: pretrain(tuned[0]), "Give it to `finetune`"),
+        (lambda: finetune(plan("smoke")), "has no parent"),
+        (lambda: write_report(tuned[1]), "is a fine-tune"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            attempt()
