@@ -29,7 +29,7 @@ def _forgetting(table: pd.DataFrame) -> pd.Series:
 def transfer(table: pd.DataFrame, cka: pd.DataFrame) -> Figure:
     """Figure 7."""
     figure = _page(12, 9.5)
-    (matrix, means), (scatter, cost) = figure.subplots(2, 2)
+    (matrix, scatter), (means, cost) = figure.subplots(2, 2)
     _grid(matrix, _by_tasks(table, table.improvement), "Improvement on Atlantis", top=1.2)
     _grid(cost, _by_tasks(table, _forgetting(table)), "Error on ordinary questions, after ÷ before", top=4)
     for ax in matrix, cost:
@@ -54,8 +54,8 @@ def transfer(table: pd.DataFrame, cka: pd.DataFrame) -> Figure:
     scatter.set(
         title="Against the likeness of two tasks", xlabel="CKA of their single-task models", ylabel="improvement"
     )
-    for ax in means, scatter:
-        ax.legend(frameon=False, fontsize=8)
+    means.legend(frameon=False, fontsize=8)
+    scatter.legend(fontsize=8, ncols=4, loc="upper center", bbox_to_anchor=(0.5, -0.12), frameon=False)
     for ax, letter in zip(figure.axes, "abcd"):
         ax.set_title(letter, loc="left", fontweight="bold")
     return _tidy(figure)

@@ -74,8 +74,9 @@ _FIGURES = {
     "fig7": (
         "Figure 7: what carries Atlantis",
         "a: normalised improvement on questions about Atlantis, as a mean over seeds. It is 0 for the parent, and 1 if "
-        "the new cities are known as well as the old were. b: its mean over the tasks not taught, with a dot for each "
-        "seed. c: the same cells against the CKA of two single-task models, leaving out crossing as the paper does. d: "
+        "the new cities are known as well as the old were. b: the same cells against the CKA of two single-task "
+        "models, leaving out crossing as the paper does. A model that learnt nothing has a low CKA with every other. "
+        "c: the mean over the tasks not taught, with a dot for each seed. d: "
         "what the lesson cost on ordinary questions.",
         "transfer single_cka",
     ),
