@@ -18,16 +18,16 @@ from .model import Architecture
 # %% ../nbs/api/10_fused.ipynb #63d9e445
 _PRODUCT = r"""
 #ifdef __AVX512F__
-enum { LANES = 16, ROWS = 8 };
+enum { LANES = 16, ROWS = 8, WIDES = 3 };
 #else
-enum { LANES = 8, ROWS = 4 };
+enum { LANES = 8, ROWS = 6, WIDES = 2 };  /* what 16 registers hold */
 #endif
 typedef float wide __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 #define INLINE static inline __attribute__((always_inline))
 
 INLINE void patch(int rows, int wides, int64_t n, int64_t k, const float *a, int64_t down, int64_t along,
                   const float *b, float *c, int add) {
-    wide sum[ROWS][3];
+    wide sum[ROWS][WIDES];
     UNROLLED(i, rows) UNROLLED(j, wides) sum[i][j] = add ? ((wide *)(c + i * n))[j] : (wide){0};
     EACH(l, k) UNROLLED(i, rows) UNROLLED(j, wides) sum[i][j] += a[i * down + l * along] * ((wide *)(b + l * n))[j];
     UNROLLED(i, rows) UNROLLED(j, wides) ((wide *)(c + i * n))[j] = sum[i][j];
@@ -36,7 +36,7 @@ INLINE void patch(int rows, int wides, int64_t n, int64_t k, const float *a, int
 /* c (m by n) becomes, or if `add` gains, a (m by k, with the strides `down` and `along`) times b (k by n). */
 INLINE void product(int64_t m, int64_t n, int64_t k, const float *a, int64_t down, int64_t along, const float *b,
                     float *c, int add) {
-    const int wides = n % (3 * LANES) == 0 ? 3 : n % (2 * LANES) == 0 ? 2 : 1;
+    const int wides = n % (WIDES * LANES) == 0 ? WIDES : n % (2 * LANES) == 0 ? 2 : 1;
     for (int64_t j = 0; j < n; j += wides * LANES) {
         int64_t i = 0;
         for (; i + ROWS <= m; i += ROWS) patch(ROWS, wides, n, k, a + i * down, down, along, b + j, c + i * n + j, add);
