@@ -2,12 +2,14 @@
 
 import json
 import os
-from itertools import product
+from itertools import combinations, product
 
 import pandas as pd
 import pytest
 
 from worldreps import _atlantis_claims, _claims
+from worldreps._atlantis_tables import RECIPES
+from worldreps._beyond_tables import HIGHER_RATE, REMEDIES, SHOWN, TOLD, UNTOLD
 from worldreps._ledger import COLUMNS, Claim, Trial, enter, row, update_ledger
 from worldreps._results import Results, Study, Table, read_table
 from worldreps._sweep import Step
@@ -48,8 +50,24 @@ def as_published():
         {"task": task, "layer": layer, "edit": edit, "removed": edits[edit] * (layer == 2)}
         for task, layer, edit in product(singles, (1, 2), edits)
     ]
+    usual = pd.DataFrame(transfer).assign(seed=0, home=10.0, old=12.0)
+    pairs = pd.DataFrame(
+        {"tasks": f"{a}+{b}", "task": task, "seed": 0, "x": 0.0, "y": 0.0, "true_x": -350, "true_y": 350}
+        | {"improvement": max(gives[a], gives[b]) + (-0.2 if a == "distance" else 0.1)}
+        | ({"error": 500.0, "outside": 0.6} if a == "distance" else {"error": 100.0, "outside": 0.2})
+        for (a, b), task in product(combinations(gives, 2), gives)
+    )
+    worse = usual.assign(improvement=usual.improvement - 0.1, old=20.0)
+    cured = usual[usual.tasks == "distance"].assign(improvement=0.76)
+    slopes = {TOLD: 0.5, UNTOLD: 0.1, SHOWN: 0.9}
+    updates = [(role, added, 1 + slopes[role] * added) for role in slopes for added in (0, 1)]
     return {
-        "transfer": pd.DataFrame(transfer).assign(seed=0),
+        "transfer": usual,
+        "pair_transfer": pairs,
+        "placement": pairs,
+        "recipe_transfer": pd.concat([worse.assign(role=role) for role in RECIPES], ignore_index=True),
+        "cures": pd.concat([cured.assign(role=role) for role in [*REMEDIES, HIGHER_RATE]], ignore_index=True),
+        "updates": pd.DataFrame(updates, columns=["role", "added", "change"]).assign(questions=9, seed=0),
         "interventions": pd.DataFrame(interventions).assign(seed=0),
         "models": models.assign(r2=0.95, r2_untrained=0.0, r2_shuffled=0.0, r2_3pc=0.9, r2_3pc_untrained=0.0),
         "scores": scores.assign(guess=0.5),
@@ -82,6 +100,21 @@ SPOILERS = [
     ("transfer-depends-on-task", "transfer", "tasks == 'perimeter'", "improvement", 0.29),
     ("cka-predicts-transfer", "transfer", "tasks == 'distance'", "improvement", 0.9),
     ("givers-do-not-receive", "transfer", "task == 'distance'", "improvement", 0),
+    ("divergent-task-harms", "pair_transfer", "error == 500", "improvement", 0.66),
+    ("divergent-task-harms", "pair_transfer", "error == 100", "improvement", 0.76),
+    ("atlantis-segregates", "placement", "error == 100", "error", 251),
+    ("hidden-subspace", "placement", "error == 100", "outside", 0.41),
+    ("hidden-subspace", "placement", "error == 500", "x", -351),
+    ("large-batch-hurts", "recipe_transfer", f"role == '{RECIPES[0]}'", "improvement", 0.51),
+    ("large-batch-hurts", "recipe_transfer", f"role == '{RECIPES[0]}'", "old", 12),
+    ("elicitation-helps", "recipe_transfer", "role == 'no elicitation' and not taught", "improvement", 0.51),
+    ("divergence-cured", "cures", "role == 'combined'", "improvement", 0.74),
+    *(
+        (f"divergence-cured-{role.replace(' ', '-')}", "cures", f"role == '{role}'", "improvement", 0.74)
+        for role in [*REMEDIES[:-1], HIGHER_RATE]
+    ),
+    ("answers-update", "updates", f"role == '{TOLD}' and added == 1", "change", 1.24),
+    ("answers-update", "updates", f"role == '{UNTOLD}' and added == 1", "change", 1.31),
     ("map-is-causal", "interventions", "task == 'area' and edit == 'patch'", "removed", 0.49),
     ("map-is-causal", "interventions", "task == 'area' and edit == 'steer'", "removed", 0.24),
     ("map-is-causal", "interventions", "task == 'area' and edit == 'random'", "removed", 0.21),
@@ -109,6 +142,8 @@ def test_a_model_that_never_learnt_leaves_a_rule_untried():
     tables = as_published()
     tables["scores"].loc[tables["scores"].tasks == "distance", "learnt"] = False
     tables["angle_curves"]["probe_r2"] = [0, 0.3, 0.3, 0.3]
+    tables["updates"].loc[tables["updates"].role == SHOWN, "change"] = 0
+    assert holds("answers-update", tables) is None
     assert holds("distance-diverges", tables) is None and holds("probe-leads-accuracy", tables) is None
 
 
@@ -137,7 +172,7 @@ def test_lesser_sweeps_leave_the_ledgers_best_row(tmp_path):
 
 def test_half_a_seeds_runs_do_not_replace_its_saved_rows(tmp_path):
     results = Results(TOY, "laptop", (0,), [], tmp_path, tmp_path)
-    table = Table("runs", lambda step: True, lambda folders: pd.DataFrame({"seed": 0, "name": ["Nan"] * len(folders)}))
+    table = Table("runs", lambda step: True, lambda steps: pd.DataFrame({"seed": 0, "name": ["Nan"] * len(steps)}))
     for step in results.steps:
         step.folder.mkdir()
         (step.folder / "complete").touch()
@@ -149,8 +184,8 @@ def test_half_a_seeds_runs_do_not_replace_its_saved_rows(tmp_path):
 def test_a_table_is_made_again_only_if_its_runs_or_its_file_changed_or_its_code_is_not_ours(tmp_path):
     results, made = Results(TOY, "laptop", (0,), [], tmp_path, tmp_path), []
 
-    def reduce(folders):
-        made.append(folders)
+    def reduce(steps):
+        made.append(steps)
         return pd.DataFrame({"seed": [0], "version": len(made)})
 
     def version():

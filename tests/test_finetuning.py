@@ -13,6 +13,7 @@ from worldreps._studies import open_results
 from worldreps.analysis import probe, representations
 from worldreps.errors import InputError
 from worldreps.finetuning import _improvement, _passes, _Update, finetune, plan_finetuning, transfer
+from worldreps.inspection import outside_subspace
 from worldreps.job import plan
 from worldreps.pretrained import load
 from worldreps.pretraining import ask, pretrain
@@ -117,7 +118,8 @@ def test_a_name_depends_on_the_parent_and_the_lesson_but_not_on_the_hardware(smo
 
 
 def test_a_sweeps_step_names_the_run_that_its_notebook_will_make():
-    step = open_results("atlantis", "smoke", 1, "lr=0.002 finetune.lr=0.003").steps[-1]
+    steps = open_results("atlantis", "smoke", 1, "lr=0.002 finetune.lr=0.003").steps
+    step = next(step for step in steps if step.needs and step.parameters["tasks"] == "crossing")
     assert step.parameters["settings"] == ["lr=0.002", "finetune.lr=0.003"]
     job = plan_finetuning(plan("smoke", step.parameters["parent"], 1, "lr=0.002"), "crossing", 1, "lr=0.003")
     assert (step.folder.name, step.needs[0].folder.name) == (job.name, job.parent.name)
@@ -133,6 +135,34 @@ def test_moved_cities_are_new_and_an_unchanged_world_has_none(smoke_run):
         transfer(run)
 
 
+def test_a_regional_lesson_is_examined_on_the_whole_world_and_rehearsal_covers_every_task(smoke_run):
+    job = plan_finetuning(smoke_run, "distance", settings=["regions=India+Southeast Asia+China", "rehearsal=6"])
+    taught, _ = job.material()
+    named = {region for group in taught for region in job.world.regions[group.cities[group.cities >= 0]]}
+    assert named == {"India", "Southeast Asia", "China", "Atlantis"}
+    assert len(set(job.world.regions[job.tests[0].cities].flat)) > 5
+    assert [(group.task.name, len(group)) for group in taught[2:]] == [(name, 6) for name in TASKS]
+
+
+def test_the_penalty_draws_new_cities_into_the_old_subspace(smoke_run):
+    def outside(weight):
+        run = finetune(plan_finetuning(smoke_run, "distance", settings=f"lr=0.003 test_rows=2 subspace={weight}"))
+        new = run.probed.regions == "Atlantis"
+        return outside_subspace(smoke_run.representations(), run.representations()[new])
+
+    assert outside(1000) < 0.7 * outside(0)
+
+
+def test_a_parent_with_a_token_a_city_can_be_taught_to_write_cities():
+    parent = plan("smoke", "count", settings="steps=2 test_rows=2 text=city")
+    run = finetune(plan_finetuning(parent, "nearest", settings="steps=2 test_rows=2 scattered=true"))
+    assert transfer(run).task.tolist() == ["count", "nearest"]
+    before = pretrain(parent)
+    rows = [run.tokenizer.vocabulary.index(word) for word in before.tokenizer.vocabulary]
+    assert torch.equal(run.model(0).embedding.weight[rows], before.model().embedding.weight)
+    assert run.model().head.out_features == len(run.tokenizer.vocabulary) > before.model().head.out_features
+
+
 def test_what_cannot_be_done_is_refused(smoke_run, tuned):
     strangers = plan("smoke", settings="world_seed=1").world
     for attempt, cause in [
@@ -141,6 +171,9 @@ def test_what_cannot_be_done_is_refused(smoke_run, tuned):
         (lambda: plan_finetuning(smoke_run, "angle", settings="second_stage=5 elicitation=0"), "second stage needs"),
         (lambda: plan_finetuning(smoke_run, "angle", world=strangers), "as the model knew them"),
         (lambda: plan_finetuning(tuned[1], "angle"), "itself a fine-tune"),
+        (lambda: plan_finetuning(smoke_run, "angle", settings="regions=Indai"), "Did you mean 'India'"),
+        (lambda: plan_finetuning(smoke_run, "angle", settings="subspace=1 new_cities=0"), "needs new cities"),
+        (lambda: open_results("atlantis", "smoke", 0, "finetune.new_cities=0").steps, "only fine-tuning sees"),
         (lambda: pretrain(tuned[0]), "Give it to `finetune`"),
         (lambda: finetune(plan("smoke")), "has no parent"),
         (lambda: write_report(tuned[1]), "is a fine-tune"),

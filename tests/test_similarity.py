@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from rsatoolbox.data import Dataset
 from rsatoolbox.rdm import calc_rdm, compare
 from skdim.id import MLE
+from sklearn.decomposition import PCA
 from sklearn.linear_model import LinearRegression
 from sklearn.metrics import r2_score
 from sklearn.model_selection import GroupKFold, cross_val_predict
@@ -21,7 +22,7 @@ from sklearn.neighbors import kneighbors_graph
 from worldreps._baselines import to_qwen2
 from worldreps.analysis import cka
 from worldreps.errors import InputError
-from worldreps.inspection import answer_gradients, intrinsic_dimension, probe_sites
+from worldreps.inspection import answer_gradients, intrinsic_dimension, outside_subspace, probe_sites
 from worldreps.model import Architecture, Decoder
 from worldreps.similarity import MEASURES, bootstrap_interval, mutual_knn, permutation_null, procrustes, rbf_cka, rsa
 
@@ -183,3 +184,12 @@ def test_answer_gradients_equal_transformers():
     with torch.no_grad():
         ours = answer_gradients(model.requires_grad_(False), tokens[:, :9].numpy(), tokens[:, 9:].numpy())
     assert ours.shape == (4, 5, 11, 32) and np.allclose(ours[:3], torch.stack(theirs)[:, :, :11], atol=1e-4)
+
+
+@given(seed=st.integers(0, 10**6), variance=st.floats(0.05, 0.99), scale=st.sampled_from([1e-20, 1, 1e20]))
+def test_the_share_outside_a_subspace_is_scikit_learns(seed, variance, scale):
+    rng = np.random.default_rng(seed)
+    old, new = rng.normal(size=(40, 8)) * np.arange(1, 9), rng.normal(3, 2, size=(6, 8))
+    fit = PCA(variance, svd_solver="full").fit(old)
+    theirs = np.square(new - fit.inverse_transform(fit.transform(new))).sum() / np.square(new - fit.mean_).sum()
+    assert outside_subspace(scale * (old + 7), scale * (new + 7), variance) == pytest.approx(theirs, abs=1e-9)

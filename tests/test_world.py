@@ -1,7 +1,9 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 from worldreps import _places
+from worldreps.editing import add_cities, move_cities, remove_cities, scatter_cities
 from worldreps.errors import InputError
 from worldreps.world import add_atlantis, read_world, real_world
 
@@ -120,3 +122,29 @@ def test_a_large_world_gets_longer_ids_up_to_a_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(_places, "MAX_ROWS", 8999)
     with pytest.raises(InputError, match="limit of 8,999 rows"):
         read(tmp_path, content)
+
+
+def test_edits_leave_the_other_cities_and_the_original_alone(world):
+    before = world.fingerprint()
+    places = pd.DataFrame({"name": ["Nan", "Mu"], "lon": ["100.78", -170], "lat": [18.78, 0], "region": ["Siam", None]})
+    edited = scatter_cities(add_cities(move_cities(world, [3], north=-1.5), places), 500, spread=60)
+    assert edited.regions[200:202].tolist() == ["Siam", "Atlantis"] and edited.xy[200].tolist() == [1008, 188]
+    assert len(set(edited.ids)) == 702 and (np.abs(edited.xy) <= [1800, 900]).all()
+    assert (edited.xy[3] - world.xy[3]).tolist() == [0, -15] and world.fingerprint() == before
+    assert remove_cities(edited, [3, *range(200, 702)]).fingerprint() == remove_cities(world, 3).fingerprint()
+
+
+def test_impossible_edits_are_refused(world):
+    place = pd.DataFrame({"name": ["Mu"], "lon": [0], "lat": [0]})
+    for edit, cause in [
+        (lambda: add_cities(world, place.drop(columns="lat")), "lack lat"),
+        (lambda: add_cities(world, place.assign(lat="north")), "off the map"),
+        (lambda: add_cities(world, place[:0]), "not 0"),
+        (lambda: scatter_cities(world, 10**12), "has room for"),
+        (lambda: scatter_cities(world, 1, spread=-1), "spread=-1"),
+        (lambda: move_cities(world, [200]), "rows up to 199"),
+        (lambda: move_cities(world, "Paris"), "by a mask"),
+        (lambda: remove_cities(world, world.regions == "Mu"), "picks no city"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            edit()

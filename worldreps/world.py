@@ -8,6 +8,7 @@ __all__ = ['World', 'real_world', 'add_atlantis', 'read_world']
 # %% ../nbs/api/03_world.ipynb #61b7d44b
 import hashlib
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -115,18 +116,30 @@ def real_world(cities: int = _PAPER_CITIES, seed: int = 0, leading_zeros: bool =
     return _world_of(places.iloc[chosen], rng, leading_zeros)
 
 # %% ../nbs/api/03_world.ipynb #8fb3630a
-def add_atlantis(world: World, cities: int = 100, seed: int = 0) -> World:
-    """`world`, followed by invented cities scattered round 35°W, 35°N with a standard deviation of 3°."""
+def _free_ids(world: World, wanted: int) -> np.ndarray:
     lowest = 10 ** (world.id_digits - 1)
     free = np.setdiff1d(np.arange(0 if world.ids.min() < lowest else lowest, 10 * lowest), world.ids)
-    if not 1 <= cities <= len(free):
-        raise InputError(f"Atlantis can have from 1 to {len(free):,} cities in this world, not {cities}.")
-    rng = np.random.default_rng([seed, 1])
-    lon, lat = rng.normal([-35, 35], 3, (cities, 2)).round(5).T
+    if not 1 <= wanted <= len(free):
+        raise InputError(f"This world has room for from 1 to {len(free):,} new cities, not {wanted}.")
+    return free
+
+
+def _invented(world: World, cities: int, where: Callable[[int], np.ndarray]) -> pd.DataFrame:
+    _free_ids(world, cities)
+    lon, lat = where(cities).round(5).T
     names = [f"Atlantis {i + 1}" for i in range(cities)]
-    island = pd.DataFrame({"name": names, "lon": lon, "lat": lat, "region": ATLANTIS})
-    island = _place(island, rng.choice(free, cities, replace=False))
-    return World(pd.concat([world.cities, island], ignore_index=True), world.id_digits)
+    return pd.DataFrame({"name": names, "lon": lon, "lat": lat, "region": ATLANTIS})
+
+
+def _with_places(world: World, places: pd.DataFrame, rng: np.random.Generator) -> World:
+    ids = rng.choice(_free_ids(world, len(places)), len(places), replace=False)
+    return World(pd.concat([world.cities, _place(places, ids)], ignore_index=True), world.id_digits)
+
+
+def add_atlantis(world: World, cities: int = 100, seed: int = 0) -> World:
+    """`world`, followed by invented cities scattered round 35°W, 35°N with a standard deviation of 3°."""
+    rng = np.random.default_rng([seed, 1])
+    return _with_places(world, _invented(world, cities, lambda count: rng.normal([-35, 35], 3, (count, 2))), rng)
 
 # %% ../nbs/api/03_world.ipynb #72bd8fb1
 def read_world(path: str | Path, seed: int = 0) -> World:
