@@ -35,16 +35,20 @@ def broken_links(page):
 
 @pytest.mark.full
 def test_the_smoke_sweep_makes_every_figure_and_needs_its_runs_only_once(tmp_path):
+    jobs = len({step.folder for study in STUDIES for step in open_results(study, "smoke", "0").steps})
     status, _, err = finish(start(*SMOKE, cwd=tmp_path))
-    assert status == 0 and "56/56 jobs done" in err, err
+    assert status == 0 and f"{jobs}/{jobs} jobs done" in err, err
     reports, folder = tmp_path / "reports", tmp_path / "reports/pretraining/smoke-seeds-0"
     figures = {*(f"fig{number}" for number in (1, 2, 3, 4, 5, 6, 9)), "all-tasks", "controls", "inside"}
     assert {path.stem for path in folder.glob("*.png")} == figures and (folder / "views.html").exists()
-    assert {path.stem for path in reports.glob("atlantis/*/*.png")} == {"fig7", "causal"}
+    figures = {"fig7", "fig8", "placement", "recipes", "variations", "causal", "cures", "updates"}
+    assert {path.stem for path in reports.glob("atlantis/*/*.png")} == figures and any(
+        reports.glob("atlantis/*/*.html")
+    )
     ledger = read_table(reports / "claims.csv")
     assert set(CLAIMS) < set(ledger.claim) and len(ledger) == sum(len(study.claims) for study in STUDIES.values())
     assert set(ledger.verdict) == {"inconclusive"} and not broken_links(reports / "README.md")
-    assert "56 jobs: 56 done, 0 left." in call(*SMOKE, "--dry-run", cwd=tmp_path)
+    assert f"{jobs} jobs: {jobs} done, 0 left." in call(*SMOKE, "--dry-run", cwd=tmp_path)
 
     tables, drawn = contents(reports, "*.csv"), (folder / "fig5.png").read_bytes()
     (folder / "fig5.png").unlink()

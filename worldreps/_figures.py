@@ -231,7 +231,9 @@ def controls(convergence: pd.DataFrame, models: pd.DataFrame, scores: pd.DataFra
     crossing.axhline(paired.guess.iloc[0], label="guessing", **_GUESS)
     crossing.set(title="Crossing, by its partner", ylabel="accuracy")
     for ax in dimension, regions, crossing:
-        ax.legend(frameon=False, fontsize=8)
+        low, high = ax.get_ylim()
+        ax.set_ylim(low - 0.04 * (high - low), high + 0.1 * (high - low))  # room for the line and its legend
+        ax.legend(frameon=False, fontsize=8, loc="upper right")
     return _tidy(figure)
 
 

@@ -44,7 +44,8 @@ _FIGURES = {
     "fig5": (
         "Figure 5: more tasks, more alike",
         "a, b: two-task models beside their single-task models. c: mean CKA between a seed's two-task models. d: mean "
-        "CKA between a seed's models that share no task, with a dot for each seed.",
+        "CKA between a seed's models that share no task, with a dot for each seed. Untrained models are alike too, "
+        "since each reflects the digits of a city's ID. So the finding is the rise with more tasks, and not the level.",
         "pair_points pair_cka convergence",
     ),
     "fig6": (
