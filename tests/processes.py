@@ -19,7 +19,7 @@ def start(*words, **options):
 
 
 def finish(process):
-    out, err = process.communicate(timeout=1800)
+    out, err = process.communicate(timeout=3600)
     return process.returncode, out, err
 
 

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from test_training import arrays, interrupt
 
+from worldreps._lessons import split_settings
 from worldreps._studies import open_results
 from worldreps.analysis import probe, representations
 from worldreps.errors import InputError
@@ -123,6 +124,17 @@ def test_a_sweeps_step_names_the_run_that_its_notebook_will_make():
     assert step.parameters["settings"] == ["lr=0.002", "finetune.lr=0.003"]
     job = plan_finetuning(plan("smoke", step.parameters["parent"], 1, "lr=0.002"), "crossing", 1, "lr=0.003")
     assert (step.folder.name, step.needs[0].folder.name) == (job.name, job.parent.name)
+    for step in (step for step in steps if step.needs and step.role):
+        before, after = split_settings(step.parameters["settings"])
+        parent = plan("smoke", step.parameters["parent"], 1, before)
+        assert step.folder.name == plan_finetuning(parent, step.parameters["tasks"], 1, after).name
+
+
+def test_stating_a_setting_at_its_usual_value_changes_no_name():
+    parent = plan("smoke")
+    lesson = plan_finetuning(parent, "angle")
+    assert plan("smoke", settings=[f"{name}={value}" for name, value in parent.config]).name == parent.name
+    assert plan_finetuning(parent, "angle", settings=dict(lesson.tuning)).name == lesson.name
 
 
 def test_moved_cities_are_new_and_an_unchanged_world_has_none(smoke_run):

@@ -40,7 +40,7 @@ class Tuning(Recipe):
     second_stage: int = Field(0, ge=0, description="further steps on the elicitation alone; 0 mixes it in")
     blocks: int = Field(0, ge=0, description="train only the embedding and so many blocks; 0 trains everything")
     rehearsal: int = Field(0, ge=0, le=1_000_000, description="ordinary rows for every task of the parent's")
-    subspace: float = Field(0, ge=0, description="the penalty on new cities outside the old ones' subspace")
+    subspace: float = Field(0.0, ge=0, description="the penalty on new cities outside the old ones' subspace")
     test_rows: int = Field(10_000, ge=1, le=1_000_000, description="held-out questions a task, of each kind")
 
 

@@ -17,7 +17,7 @@ from .errors import InputError, check_name
 class Recipe(BaseModel):
     """How to train."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, validate_default=True)
 
     steps: int = Field(328_125, ge=1, le=10**8, description="optimiser steps")
     batch: int = Field(128, ge=1, le=65_536, description="rows a step")
