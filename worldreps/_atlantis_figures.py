@@ -117,9 +117,10 @@ def placement(table: pd.DataFrame) -> Figure:
             ax.scatter(across, rows[column], color=colour, s=16)
             ax.scatter(across, rows[f"real_{column}"], color="#999999", marker="x", s=12, linewidths=0.8)
         where.scatter(rows.x, rows.y, color=colour, s=16, label=name)
-    error.set(title="The probe's error", ylabel="grid units", ylim=(0, None))
-    outside.set(title="Outside the real cities' subspace", ylabel="share of the squared distance", ylim=(0, None))
+    error.set(title="The probe's error", ylabel="grid units")
+    outside.set(title="Outside the real cities' subspace", ylabel="share of the squared distance")
     for ax in error, outside:
+        ax.set_ylim(0, 1.05 * ax.get_ylim()[1])
         ax.set_xticks(range(len(names)), names, rotation=20, ha="right")
     where.scatter([], [], color="#999999", marker="x", s=12, label="held-out real cities")
     for name, (x, y) in {"Atlantis": table[["true_x", "true_y"]].iloc[0], "origin": (0, 0)}.items():

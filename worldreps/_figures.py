@@ -214,7 +214,8 @@ def controls(convergence: pd.DataFrame, models: pd.DataFrame, scores: pd.DataFra
     for ax, measure in zip(top.subplots(1, len(MEASURES)), MEASURES):
         for name, colour, style in looks:
             _by_count(ax, at_probe[(at_probe.measure == measure) & (at_probe.models == name)], colour, name, style)
-        ax.set(title=measure, ylabel="distance" if measure == "procrustes" else "similarity", ylim=(0, None))
+        ax.set(title=measure, ylabel="distance" if measure == "procrustes" else "similarity")
+        ax.set_ylim(0, 1.05 * ax.get_ylim()[1])
     top.axes[0].legend(frameon=False, fontsize=8, title="models", title_fontsize=8, loc="lower right")
 
     dimension, regions, crossing = bottom.subplots(1, 3)
