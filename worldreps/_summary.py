@@ -31,8 +31,8 @@ _FIGURES = {
     "fig3": (
         "Figure 3: a map forms",
         "The angle model against steps, a line for each seed. Below are the first seed's principal components and "
-        "decoded map. Each city is placed by a probe that never saw it. Under a curriculum, the training loss is over "
-        "fewer cities at first, and so is lower than the validation loss.",
+        "decoded map. Each city is placed by a probe that never saw it. The training loss counts an answer's last "
+        "digits less at first, and under a curriculum has fewer cities too, so it differs from the validation loss.",
         "angle_curves angle_points",
     ),
     "fig4": (
