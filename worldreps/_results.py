@@ -71,7 +71,8 @@ def markdown(rows: Iterable[Mapping[str, object]]) -> str:
 def _names(steps: list[Step]) -> str:
     by_seed = defaultdict(list)
     for step in steps:
-        by_seed[step.parameters["seed"]].append(step.folder.name.split("-seed")[0].partition("-")[2])
+        name = step.folder.name.split("-seed")[0].partition("-")[2]
+        by_seed[step.parameters["seed"]].append(f"{name} ({step.role})" if step.role else name)
     return "; ".join(f"seed {seed} of {', '.join(names)}" for seed, names in by_seed.items())
 
 
