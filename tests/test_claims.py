@@ -9,7 +9,7 @@ import pytest
 
 from worldreps import _atlantis_claims, _claims
 from worldreps._atlantis_tables import RECIPES
-from worldreps._beyond_tables import HIGHER_RATE, REMEDIES, SHOWN, TOLD, UNTOLD
+from worldreps._beyond_tables import BARELY_TOLD, HIGHER_RATE, REMEDIES, SHOWN, TOLD, UNTOLD
 from worldreps._ledger import COLUMNS, Claim, Trial, enter, row, update_ledger
 from worldreps._results import Results, Study, Table, read_table
 from worldreps._sweep import Step
@@ -59,7 +59,7 @@ def as_published():
     )
     worse = usual.assign(improvement=usual.improvement - 0.1, old=20.0)
     cured = usual[usual.tasks == "distance"].assign(improvement=0.76)
-    slopes = {TOLD: 0.5, UNTOLD: 0.1, SHOWN: 0.9}
+    slopes = {TOLD: 0.5, BARELY_TOLD: 0.5, UNTOLD: 0.1, SHOWN: 0.9}
     updates = [(role, added, 1 + slopes[role] * added) for role in slopes for added in (0, 1)]
     return {
         "transfer": usual,
@@ -115,6 +115,7 @@ SPOILERS = [
     ),
     ("answers-update", "updates", f"role == '{TOLD}' and added == 1", "change", 1.24),
     ("answers-update", "updates", f"role == '{UNTOLD}' and added == 1", "change", 1.31),
+    ("answers-update-no-elicitation", "updates", f"role == '{BARELY_TOLD}' and added == 1", "change", 1.24),
     ("map-is-causal", "interventions", "task == 'area' and edit == 'patch'", "removed", 0.49),
     ("map-is-causal", "interventions", "task == 'area' and edit == 'steer'", "removed", 0.24),
     ("map-is-causal", "interventions", "task == 'area' and edit == 'random'", "removed", 0.21),

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ._atlantis_tables import FROM_THE_START, RECIPES, VARIATIONS
-from ._beyond_tables import COUNTER, HIGHER_RATE, REMEDIES, SHOWN, TOLD, UNTOLD
+from ._beyond_tables import BARELY_TOLD, COUNTER, HIGHER_RATE, REMEDIES, SHOWN, TOLD, UNTOLD
 from ._lessons import Tuning, get_tuning, plan_lesson, split_settings
 from ._sweep import Step, finetuning_step, pretraining_step
 from .errors import InputError
@@ -80,6 +80,7 @@ def steps(preset: str, seed: int, settings: list[str], runs: Path) -> list[Step]
         *(lesson("distance", role, **changes) for role, changes in _remedies(usual, seven.config.layers).items()),
         pretrained(counter, COUNTER),
         lesson("angle", TOLD, counter, scattered=True),
+        lesson("angle", BARELY_TOLD, counter, scattered=True, elicitation=0, second_stage=0),
         lesson("angle", UNTOLD, counter, **nothing_new),
         lesson("count", SHOWN, counter, scattered=True, replay=1),
     ]

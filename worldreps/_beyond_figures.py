@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from ._atlantis_figures import outcomes
-from ._beyond_tables import HIGHER_RATE, REMEDIES, SHOWN, TOLD, UNTOLD, at_best_layer, slope
+from ._beyond_tables import BARELY_TOLD, HIGHER_RATE, REMEDIES, SHOWN, TOLD, UNTOLD, at_best_layer, slope
 from ._figures import _GUESS, _page, _tidy
 from .task import TASKS
 
@@ -53,7 +53,7 @@ def cures(remedies: pd.DataFrame, usual: pd.DataFrame) -> Figure:
 
 def updates(table: pd.DataFrame) -> Figure:
     """The change in a reply against the change in the truth, with a line or a dot for each seed."""
-    figure, colours = _page(11, 4.4), {TOLD: "#009E73", UNTOLD: "#999999", SHOWN: "#000000"}
+    figure, colours = _page(11, 4.8), {TOLD: "#009E73", BARELY_TOLD: "#E69F00", UNTOLD: "#999999", SHOWN: "#000000"}
     lines, slopes = figure.subplots(1, 2, width_ratios=[1.5, 1])
     for place, (role, colour) in enumerate(colours.items()):
         seeds = [rows for _, rows in table[table.role == role].groupby("seed")]
@@ -64,7 +64,8 @@ def updates(table: pd.DataFrame) -> Figure:
     lines.set(title="Counts near old cities", xlabel="new cities within the radius", ylabel="mean change in the reply")
     lines.xaxis.set_major_locator(MaxNLocator(integer=True))
     lines.legend(frameon=False)
-    slopes.axhline(1, **_GUESS)
-    slopes.set(title="Slope", ylabel="change for each new city", xlim=(-0.5, 2.5))
-    slopes.set_xticks(range(len(colours)), list(colours))
+    for level in 0, 1:
+        slopes.axhline(level, **_GUESS)
+    slopes.set(title="Slope", ylabel="change for each new city", xlim=(-0.5, len(colours) - 0.5))
+    slopes.set_xticks(range(len(colours)), list(colours), rotation=20, ha="right")
     return _tidy(figure)

@@ -94,7 +94,7 @@ def _grid(
     for (i, j), value in np.ndenumerate(values):
         if numbers and not np.isnan(value):
             colour = "black" if sum(image.to_rgba(value)[:3]) > 1.45 else "white"
-            ax.text(j, i, f"{value:.2f}", ha="center", va="center", fontsize=9, color=colour)
+            ax.text(j, i, f"{value:z.2f}", ha="center", va="center", fontsize=9, color=colour)
     ax.set_xticks(range(table.shape[1]), table.columns)
     ax.set_yticks(range(len(table)), table.index)
     ax.set_title(title)

@@ -119,7 +119,7 @@ STUDIES = {
         ),
         Study(
             "atlantis-search",
-            "Distance, angle and perimeter, alone and in pairs, with one thing at a time moved towards the paper. "
+            "Distance, angle and perimeter, alone and in pairs, with one thing changed at a time. "
             "It is a search on one seed.",
             _harm_search.steps,
             figures=("search",),

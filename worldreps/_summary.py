@@ -123,14 +123,16 @@ _FIGURES = {
     "updates": (
         "Past the paper: answers that never name a new city",
         "A model that also knows `count` learns of new cities among the old, and is asked how many cities are near an "
-        "old one. A slope of 1 means that it counts every new city.",
+        "old one. A slope of 1 means that it counts every new city. The usual lesson's elicitation has a few counts "
+        "near new cities, so one model has none. A rise where no city was added is drift, and not knowledge.",
         "updates",
     ),
     "search": (
         "The search for the two-task harm",
-        "The lower rate is a fifth of the usual, for twice the steps. More epochs are four times the passes over a "
-        "quarter of the rows. Longer pretraining is four times the steps, and the deeper parent has two more blocks.",
-        "search",
+        "The lower rate is a fifth of the usual, for twice the steps, and the higher is ten times the usual. More "
+        "epochs are four times the passes over a quarter of the rows. Longer pretraining is four times the steps, and "
+        "the deeper parent has two more blocks.",
+        "search search_placement",
     ),
 }
 _PUBLISHED_R2 = dict(zip(TASKS, ["0.95", "0.97", "0.99", "0.61", "0.88", "0.99", "-0.08"]))
