@@ -55,7 +55,7 @@ def transfer(table: pd.DataFrame, cka: pd.DataFrame) -> Figure:
     scatter.set(
         title="Against the likeness of two tasks", xlabel="CKA of their single-task models", ylabel="improvement"
     )
-    means.legend(frameon=False, fontsize=8)
+    means.legend(frameon=False, fontsize=8, loc="lower right", bbox_to_anchor=(1, 0.05))
     scatter.legend(fontsize=8, ncols=4, loc="upper center", bbox_to_anchor=(0.5, -0.12), frameon=False)
     _lettered(figure.axes)
     return _tidy(figure)
