@@ -81,7 +81,7 @@ def run(
             parameters |= {"world": str(world or ""), "runs": str(folder.parent), "out": str(out)}
             execute(find_notebook("experiments/pretrain"), parameters, notebook)
     metrics = Run(folder).metrics
-    print(f"Held-out probe R² {metrics['probe_r2']:.3f} (untrained {metrics['probe_r2_untrained']:.3f})")
+    print(f"Held-out probe R² {metrics['probe_r2']:z.3f} (untrained {metrics['probe_r2_untrained']:z.3f})")
     print(f"Run:    {folder}\nReport: {out / 'report.html'}")
 
 # %% ../nbs/api/50_cli.ipynb #8abee087

@@ -46,7 +46,7 @@ def _views(axes: Sequence[Axes], points: pd.DataFrame, cities: pd.DataFrame, tit
     plot_points(axes[0], points[["pc1", "pc2"]].to_numpy(), regions, title, ("PC 1", "PC 2"))
     axes[0].set_adjustable("datalim")
     plot_points(
-        axes[1], points[["x", "y"]].to_numpy(), regions, f"probe: R² {r2:.2f}", frame=true[["x", "y"]].to_numpy()
+        axes[1], points[["x", "y"]].to_numpy(), regions, f"probe: R² {r2:z.2f}", frame=true[["x", "y"]].to_numpy()
     )
     for ax in axes[2:]:
         plot_points(

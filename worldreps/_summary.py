@@ -143,7 +143,7 @@ _PUBLISHED_CKA = {1: "0.48", 2: "0.87", 3: "0.85"}
 # %% ../nbs/api/48_summary.ipynb #c682fba1
 def _number(value: float) -> str:
     return (
-        "–" if pd.isna(value) else format(value, ",.0f" if abs(value) >= 100 else ".1f" if abs(value) >= 5 else ".2f")
+        "–" if pd.isna(value) else format(value, ",.0f" if abs(value) >= 100 else ".1f" if abs(value) >= 5 else "z.2f")
     )
 
 

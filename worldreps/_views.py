@@ -27,7 +27,7 @@ def views(points: pd.DataFrame, cities: pd.DataFrame, caption: str) -> go.Figure
         parts = [(model[model.region == region], axes) for axes in _AXES for region in colours]
         swap = {name: [part[axes[i]].tolist() for part, axes in parts] for i, name in enumerate("xyz")}
         swap["text"] = [[escape(str(name), quote=False) for name in part["name"]] for part, _ in parts]
-        label = f"{tasks}, step {step:,}: R² {model.r2.iloc[0]:.2f}"
+        label = f"{tasks}, step {step:,}: R² {model.r2.iloc[0]:z.2f}"
         buttons.append({"label": label, "method": "restyle", "args": [swap]})
 
     figure = make_subplots(1, 2, specs=[[{"type": "scene"}] * 2], subplot_titles=["Principal components", "Probe view"])

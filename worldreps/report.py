@@ -47,7 +47,7 @@ def plot_map(run: Run) -> Figure:
     world, figure = run.probed, _figure(run, 13, 1.3 + 5.8 * _tallness(run))
     true, decoded = figure.subplots(1, 2)
     plot_points(true, world.xy, world.regions, f"The world: {len(world):,} cities", frame=world.xy)
-    title = f"Read from the network: held-out R² {run.metrics['probe_r2']:.3f}"
+    title = f"Read from the network: held-out R² {run.metrics['probe_r2']:z.3f}"
     plot_points(decoded, run.decoded(), world.regions, title, frame=world.xy)
     add_legend(figure, world.regions)
     return figure
@@ -61,7 +61,7 @@ def plot_forming(run: Run) -> Figure:
     figure = _figure(run, 13, 0.2 + rows * (0.4 + 4.2 * _tallness(run)))
     for place, row in enumerate(run.curves.iloc[shown].itertuples(), 1):
         ax = figure.add_subplot(rows, 3, place)
-        title = f"{f'step {row.step:,}' if row.step else _start(run)}: R² {row.probe_r2:.3f}"
+        title = f"{f'step {row.step:,}' if row.step else _start(run)}: R² {row.probe_r2:z.3f}"
         plot_points(ax, run.decoded(row.step), world.regions, title, frame=world.xy)
         ax.set_axis_off()
     return figure
@@ -145,8 +145,8 @@ table { border-collapse: collapse; font-size: 14px } td, th { padding: .3rem .8r
 cities ({{ run.tasks | join(", ") }}). It saw their IDs and the answers, and never a coordinate. A linear probe then
 read each city's place from layer {{ c.probe_layer % (c.layers + 1) }} of {{ c.layers }}, having been fitted on other
 cities only.</p>
-<p><strong>Held-out R² is {{ "%.3f" % m.probe_r2 }}</strong>, against {{ "%.3f" % m.probe_r2_untrained }} for the
-untrained
+<p><strong>Held-out R² is {{ "{:z.3f}".format(m.probe_r2) }}</strong>, against
+{{ "{:z.3f}".format(m.probe_r2_untrained) }} for the untrained
 network. The mean error is {{ "%.1f" % (m.probe_error / 10) }}°. A grid unit is 0.1°.
 {% if run.record.preset == "smoke" %}The smoke preset only tests the software, and is too short to find
 anything.{% endif %}</p>

@@ -152,7 +152,7 @@ class Run:
 
     def __repr__(self) -> str:
         scores = ", ".join(f"{task} {score:.4g}" for task, score in self.metrics["scores"].items())
-        return f"Run({self.folder.name})\n  probe R² {self.metrics['probe_r2']:.3f}\n  {scores}"
+        return f"Run({self.folder.name})\n  probe R² {self.metrics['probe_r2']:z.3f}\n  {scores}"
 
 # %% ../nbs/api/22_store.ipynb #7dd33c92
 def is_complete(folder: Path) -> bool:
