@@ -45,7 +45,7 @@ def test_the_smoke_sweep_makes_every_figure_and_needs_its_runs_only_once(tmp_pat
     assert {path.stem for path in reports.glob("atlantis/*/*.png")} == figures and any(
         reports.glob("atlantis/*/*.html")
     )
-    assert (reports / "atlantis-search/smoke-seeds-0/search.png").exists()
+    assert (reports / "atlantis-search/smoke/search.png").exists()  # no suffix: seed 0 is this whole study
     ledger = read_table(reports / "claims.csv")
     assert set(CLAIMS) < set(ledger.claim) and len(ledger) == sum(len(study.claims) for study in STUDIES.values())
     assert set(ledger.verdict) == {"inconclusive"} and not broken_links(reports / "README.md")
