@@ -101,7 +101,7 @@ def _measure_all(trials: list[_Trial], runs: Path | None) -> pd.DataFrame:
 # %% ../nbs/api/54_bench_recipe.ipynb #112730a0
 def _each(values: pd.Series, style: str | None = None) -> str:
     style = style or (",.0f" if values.min() >= 100 else ".1f" if values.max() > 1 else ".2f")
-    return " / ".join("never" if pd.isna(value) else format(value, style) for value in values)
+    return " / ".join("never" if pd.isna(value) else format(value, f"z{style}") for value in values)
 
 
 def _line(name: str, rows: pd.DataFrame, task: str | None = None) -> dict[str, str]:

@@ -163,7 +163,7 @@ def train(
             results = [callback(int(row["step"])) for callback in callbacks]
         curves.append(row | {name: value for result in results for name, value in result.items()})
         _save(folder, stepper, curves)
-        return ", ".join(f"{name} {value:.2f}" for result in results for name, value in list(result.items())[:1])
+        return ", ".join(f"{name} {value:z.2f}" for result in results for name, value in list(result.items())[:1])
 
     if not curves:
         checkpoint({"step": 0, "seconds": 0.0, "cpu_seconds": 0.0})
