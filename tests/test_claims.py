@@ -152,7 +152,7 @@ def two_steps(preset, seed, settings, runs):
     return [Step("toy", {"seed": seed}, runs / f"{preset}-{name}-seed{seed}") for name in "ab"]
 
 
-TOY, YES, NO = Study("toy", "", two_steps, (), ()), Trial(0.9, 0.1, True), Trial(0.2, 0.1, False)
+TOY, YES, NO = Study("toy", "", None, two_steps, (), ()), Trial(0.9, 0.1, True), Trial(0.2, 0.1, False)
 
 
 def sweep(reports, trials, preset="laptop", settings=(), seeds=None):

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from test_training import arrays, interrupt
 
-from worldreps._lessons import split_settings
 from worldreps._studies import open_results
 from worldreps.analysis import probe, representations
+from worldreps.config import split_settings
 from worldreps.errors import InputError
 from worldreps.finetuning import _improvement, _passes, _Update, finetune, plan_finetuning, transfer
 from worldreps.inspection import outside_subspace

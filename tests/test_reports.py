@@ -70,7 +70,7 @@ def test_the_committed_verdicts_and_pages_follow_from_the_committed_tables(tmp_p
             assert again[column].tolist() == saved[column].tolist()
         assert np.allclose(again.measured, saved.measured, rtol=1e-4, equal_nan=True)
     before = contents(reports, "README.md"), (reports / "claims.csv").read_bytes()
-    publish(reports)
+    publish(reports, STUDIES)
     assert (contents(reports, "README.md"), (reports / "claims.csv").read_bytes()) == before
     assert not broken_links(ROOT / "reports/README.md") and not broken_links(ROOT / "README.md")
 

@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 import torch
 
-from worldreps import store
+from worldreps import _store
 from worldreps._loss import plain_loss
+from worldreps._store import run_folder
 from worldreps.errors import InputError, TrainingDiverged
 from worldreps.job import plan
 from worldreps.pretraining import Experiment, ask, pretrain
-from worldreps.store import Run, run_folder
+from worldreps.store import Run
 from worldreps.task import TASKS
 from worldreps.training import Stepper
 from worldreps.world import World
@@ -92,7 +93,7 @@ def test_a_finished_run_is_reused_and_other_code_is_said_aloud(monkeypatch, caps
     with monkeypatch.context() as patch:
         patch.setattr("worldreps.pretraining.Experiment", None)
         assert pretrain(job).metrics == first.metrics and "other code" not in capsys.readouterr().err
-        patch.setattr(store, "code_fingerprint", lambda: "edited")
+        patch.setattr(_store, "code_fingerprint", lambda modules: "edited")
         assert pretrain(job).metrics == first.metrics and "other code" in capsys.readouterr().err
     again = pretrain(job, force=True)
     assert again.metrics["seconds"] != first.metrics["seconds"] and again.metrics["scores"] == first.metrics["scores"]
@@ -128,7 +129,7 @@ def test_a_damaged_checkpoint_is_named(tmp_path, monkeypatch, name):
 
 def test_resuming_with_other_code_is_said_aloud(tmp_path, monkeypatch, capsys):
     interrupt(quick(), tmp_path, monkeypatch, 16)
-    monkeypatch.setattr(store, "code_fingerprint", lambda: "edited")
+    monkeypatch.setattr(_store, "code_fingerprint", lambda modules: "edited")
     assert len(pretrain(quick(), tmp_path).record["attempts"]) == 2
     assert "It began with other code" in capsys.readouterr().err
 
@@ -138,7 +139,7 @@ def test_a_loss_that_turns_nan_stops_the_run(compiled):
     job = quick(lr=1e12, compile=compiled)
     with pytest.raises(TrainingDiverged, match="NaN or infinite by step 8"):
         pretrain(job)
-    assert not store.is_complete(run_folder(job))
+    assert not _store.is_complete(run_folder(job))
 
 
 def test_an_untrained_model_scores_badly(smoke_run):

@@ -25,7 +25,7 @@ from tqdm import tqdm
 
 from ._files import at_step, reading, write_file
 from ._optimizers import make_optimizers, rate
-from .config import Recipe
+from .config import BaseRecipe
 from .errors import InputError, TrainingDiverged
 
 # %% ../nbs/api/17_training.ipynb #da7e695f
@@ -35,11 +35,16 @@ def has_bfloat16() -> bool:
     return any(getattr(torch.cpu, check, bool)() for check in checks)
 
 
-def choose_device(recipe: Recipe) -> torch.device:
+def choose_device(recipe: BaseRecipe) -> torch.device:
     """The device that a recipe asks for."""
     if recipe.device == "cuda" and not torch.cuda.is_available():
         raise InputError("device=cuda is impossible: PyTorch finds no GPU here. Use device=cpu.")
     return torch.device("cuda" if recipe.device != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def setup(device: torch.device) -> dict[str, Any]:
+    """What a run records of the hardware."""
+    return {"device": device.type, "threads": torch.get_num_threads()}
 
 # %% ../nbs/api/17_training.ipynb #917783c8
 def _keep_freed_memory() -> None:
@@ -50,13 +55,13 @@ def _keep_freed_memory() -> None:
 
 # %% ../nbs/api/17_training.ipynb #f32c8993
 Loss = Callable[[Any, Any], Tensor]
-Schedule = Callable[[int, Recipe], float]
+Schedule = Callable[[int, BaseRecipe], float]
 
 
 class Stepper:
     """A model with its loss and its optimisers."""
 
-    def __init__(self, model: nn.Module, loss: Loss, recipe: Recipe, schedule: Schedule = rate) -> None:
+    def __init__(self, model: nn.Module, loss: Loss, recipe: BaseRecipe, schedule: Schedule = rate) -> None:
         self.model, self.loss, self.recipe, self.schedule = model, loss, recipe, schedule
         self.weights = list(model.parameters())
         self.device = self.weights[0].device
@@ -76,6 +81,15 @@ class Stepper:
         for weight in self.weights:
             weight.grad = None
         return loss.detach()
+
+    def pace(self, batches: Iterator[Any]) -> float:
+        """The seconds that a step takes, measured by taking a few."""
+        times: list[float] = []
+        while len(times) < 3 or (len(times) < 50 and sum(times[1:]) < 2):
+            start = time.perf_counter()
+            self(len(times), next(batches)).item()
+            times.append(time.perf_counter() - start)
+        return sorted(times)[len(times) // 2]
 
 # %% ../nbs/api/17_training.ipynb #5a4acbcd
 _Row = dict[str, float]
@@ -139,8 +153,8 @@ def train(
     model: nn.Module,
     loss: Loss,
     batches: Callable[[int], Iterator[Any]],
-    recipe: Recipe,
-    folder: Path,
+    recipe: BaseRecipe,
+    folder: Path | None,
     callbacks: Sequence[Callable[[int], Mapping[str, float]]] = (),
     progress: bool = True,
     schedule: Schedule = rate,
@@ -149,12 +163,12 @@ def train(
 
     `batches(step)` gives the batches from that step on, and must hold all the randomness. `loss(model, batch)` is
     minimised. Each callback gets the step, at 0 and at every checkpoint, and returns numbers for the curves.
-    `schedule(step, recipe)` is the share of the peak learning rate to use.
+    `schedule(step, recipe)` is the share of the peak learning rate to use. With no folder, nothing is kept.
     """
     stepper = Stepper(model, loss, recipe, schedule)
     if recipe.precision == "bfloat16" and stepper.device.type == "cpu" and not has_bfloat16():
         warnings.warn("This processor only emulates bfloat16, so float32 would be faster.", stacklevel=2)
-    curves = _restore(folder, stepper)
+    curves = _restore(folder, stepper) if folder else []
 
     def checkpoint(row: _Row) -> str:
         """Measure and save, and return the first number from each callback, to show in the progress bar."""
@@ -162,7 +176,8 @@ def train(
         with torch.no_grad():
             results = [callback(int(row["step"])) for callback in callbacks]
         curves.append(row | {name: value for result in results for name, value in result.items()})
-        _save(folder, stepper, curves)
+        if folder:
+            _save(folder, stepper, curves)
         return ", ".join(f"{name} {value:z.2f}" for result in results for name, value in list(result.items())[:1])
 
     if not curves:
