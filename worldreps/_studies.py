@@ -20,9 +20,11 @@ from ._sweep import Step, left_to_do, run_steps
 from ._workers import default_workers, seat, use_threads
 from .config import PREFIX, Settings, spelt_out, split_settings
 from .errors import InputError, RunFailed, check_name
+from .integers import _study as _integers
+from .permutations import _study as _permutations
 
 # %% ../nbs/api/61_studies.ipynb #90714a7a
-STUDIES = {study.name: study for lab in (_city_studies,) for study in lab.STUDIES}
+STUDIES = {study.name: study for lab in (_city_studies, _permutations, _integers) for study in lab.STUDIES}
 
 # %% ../nbs/api/61_studies.ipynb #dfeac456
 def _seeds(seeds: object) -> tuple[int, ...]:

@@ -88,6 +88,14 @@ class Tapped(nn.Module):
         """The names of the activations, in the order in which they are computed."""
         raise NotImplementedError
 
+    def _initialise(self, seed: int, sd: float) -> None:
+        generator = torch.Generator().manual_seed(seed)
+        for name, weight in self.named_parameters():
+            if weight.ndim == 2:
+                nn.init.normal_(weight, std=sd, generator=generator)
+            elif name.endswith("bias"):
+                nn.init.zeros_(weight)
+
     def _tap(self, edits: Edits | None) -> Tap:
         known = {check_name("site", site, self.sites): edit for site, edit in (edits or {}).items()}
         return lambda site, x: known[site](x) if site in known else x
@@ -108,12 +116,7 @@ class Decoder(Tapped):
         self.blocks = nn.ModuleList(Block(shape, number + 1) for number in range(shape.layers))
         self.norm = nn.RMSNorm(shape.width, EPSILON)
         self.head = nn.Linear(shape.width, shape.outputs or shape.vocabulary, bias=False)
-        generator = torch.Generator().manual_seed(seed)
-        for name, weight in self.named_parameters():
-            if weight.ndim == 2:
-                nn.init.normal_(weight, std=init_sd, generator=generator)
-            elif name.endswith("bias"):
-                nn.init.zeros_(weight)
+        self._initialise(seed, init_sd)
 
     @property
     def sites(self) -> list[str]:
