@@ -7,10 +7,11 @@ __all__ = ['CITIES']
 
 # %% ../nbs/api/51_city_pages.ipynb #96f2d85b
 from pathlib import Path
+from typing import Any
 
 from ._lessons import get_tuning
 from ._results import Lab, each, markdown, read_table
-from .config import BaseRecipe, Settings, get_config, split_settings
+from .config import Settings, both, get_config, split_settings
 from .task import TASKS
 
 # %% ../nbs/api/51_city_pages.ipynb #11368bf7
@@ -181,14 +182,14 @@ def _transfer(folder: Path) -> str:
     )
 
 # %% ../nbs/api/51_city_pages.ipynb #9f2c3c9e
-def _recipes(preset: str, settings: Settings) -> tuple[BaseRecipe, BaseRecipe]:
+def _settings(preset: str, settings: Settings) -> dict[str, Any]:
     before, after = split_settings(settings)
     config = get_config(preset, before)
-    return config, get_tuning(preset, config, after)
+    return both(config, get_tuning(preset, config, after))
 
 
 CITIES = Lab(
-    _recipes,
+    _settings,
     "Published values are from Park (2026), *Convergent World Representations and Divergent Tasks*, which has 5,075 "
     "cities and six layers, and probes layer 5. Cities are from GeoNames, CC BY 4.0.",
     _FIGURES,

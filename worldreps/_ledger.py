@@ -46,6 +46,7 @@ class Claim(NamedTuple):
     published: str  # empty for a hypothesis of our own
     measured: str  # what the number is
     control: str  # and what it is set beside
+    once: bool = False  # whether it is exhaustive, so that seeds do not come into it
 
 
 def row(results: Results, name: str, claim: Claim, trials: Sequence[Trial | None]) -> dict[str, Any]:

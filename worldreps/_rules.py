@@ -23,7 +23,7 @@ Rule = Callable[[Tables, int], Trial]
 class Rulebook(dict[str, tuple[Claim, Rule]]):
     """A study's claims, by name."""
 
-    def add(self, name: str, **text: str) -> Callable[[Rule], Rule]:
+    def add(self, name: str, **text: Any) -> Callable[[Rule], Rule]:
         """A decorator that makes a function the rule of a claim."""
         return lambda rule: self.setdefault(name, (Claim(**text), rule))[1]
 
@@ -53,6 +53,6 @@ def judge(results: Results) -> list[dict[str, Any]]:
     """A ledger row for each of a study's claims."""
     tables = cache(partial(results.table, required=False))
     return [
-        row(results, name, claim, [_try(rule, tables, seed) for seed in results.seeds])
+        row(results, name, claim, [_try(rule, tables, seed) for seed in results.seeds[: 1 if claim.once else None]])
         for name, (claim, rule) in results.study.claims.items()
     ]

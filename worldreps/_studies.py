@@ -18,13 +18,17 @@ from ._store import Stored, check_seed, is_complete, made_by_other_code, say, st
 from ._summary import page_of
 from ._sweep import Step, left_to_do, run_steps
 from ._workers import default_workers, seat, use_threads
-from .config import PREFIX, Settings, spelt_out, split_settings
+from .boolean import _study as _boolean
+from .config import PREFIX, Settings, split_settings
 from .errors import InputError, RunFailed, check_name
+from .evidence import _study as _evidence
 from .integers import _study as _integers
 from .permutations import _study as _permutations
 
 # %% ../nbs/api/61_studies.ipynb #90714a7a
-STUDIES = {study.name: study for lab in (_city_studies, _permutations, _integers) for study in lab.STUDIES}
+STUDIES = {
+    study.name: study for lab in (_city_studies, _permutations, _integers, _evidence, _boolean) for study in lab.STUDIES
+}
 
 # %% ../nbs/api/61_studies.ipynb #dfeac456
 def _seeds(seeds: object) -> tuple[int, ...]:
@@ -47,10 +51,10 @@ def open_results(
     chosen = STUDIES[check_name("study", study, STUDIES)]
     preset = preset or chosen.preset
     before, after = split_settings(settings)
-    config, *tunings = chosen.lab.recipes(preset, settings)
+    values = chosen.lab.settings(preset, settings)
     if after and not any(step.needs for step in chosen.steps("smoke", 0, [], Path())):
         raise InputError(f"The study {study} has no fine-tuning. Leave out the settings that start with {PREFIX!r}")
-    changes = spelt_out(config, before) + [text for tuning in tunings for text in spelt_out(tuning, after, PREFIX)]
+    changes = [f"{name}={values[name]}" for name in [*sorted(before), *(PREFIX + name for name in sorted(after))]]
     folder = Path(reports or (shipped("reports") if shipped("reports").is_dir() else "reports")).expanduser().resolve()
     numbers = chosen.seeds if seeds is None else _seeds(seeds)
     return Results(chosen, preset, numbers, changes, store_folder(runs), folder, as_flag(pdf))
@@ -88,7 +92,7 @@ def dry_run(steps: list[Step], workers: int, force: bool) -> str:
         torch.set_num_threads(1)
         times = []
         for measure in dict.fromkeys(step.pace for step in left):
-            alike = sorted((step for step in left if step.pace is measure), key=lambda step: step.cost)
+            alike = sorted((step for step in left if step.pace == measure), key=lambda step: step.cost)
             pace = measure(alike[len(alike) // 2]) if measure else 0
             times += [10 + pace * step.cost for step in alike]
         total = max(*times, sum(times) / min(workers, len(seat().cores)))
@@ -122,7 +126,7 @@ def sweep(
 ) -> None:
     """Train what the store lacks, then draw the figures and bring the ledger up to date."""
     start, steps = time.monotonic(), [step for results in studies for step in results.steps]
-    device = studies[0].study.lab.recipes(studies[0].preset, studies[0].settings)[0].device
+    device = studies[0].study.lab.settings(studies[0].preset, studies[0].settings)["device"]
     workers = workers or default_workers(gpus=device != "cpu")
     if not force and (old := sum(made_by_other_code(Stored(s.folder)) for s in steps if is_complete(s.folder))):
         say(f"{old} finished runs were made by other code than you have now. Use --force to train them again.")

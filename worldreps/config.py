@@ -163,6 +163,6 @@ def departures(config: BaseRecipe, preset: BaseRecipe, prefix: str = "") -> list
     return [f"{prefix}{name}={value}" for name, value in config if value != getattr(preset, name)]
 
 
-def spelt_out(config: BaseRecipe, names: Iterable[str], prefix: str = "") -> list[str]:
-    """Some settings, written in one way however they were typed."""
-    return [f"{prefix}{name}={getattr(config, name)}" for name in sorted(names)]
+def both(config: BaseRecipe, tuning: BaseRecipe) -> dict[str, Any]:
+    """Two recipes as one set of settings."""
+    return dict(config) | {f"{PREFIX}{name}": value for name, value in tuning}

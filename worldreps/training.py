@@ -124,6 +124,12 @@ def _restore(folder: Path, stepper: Stepper) -> list[_Row]:
     return curves
 
 # %% ../nbs/api/17_training.ipynb #8e1afa24
+def _seeded(stream: Iterator[Any], first_seed: int, device: torch.device) -> Iterator[Any]:
+    for seed, batch in enumerate(stream, first_seed):
+        (torch.cuda.manual_seed if device.type == "cuda" else torch.default_generator.manual_seed)(seed)
+        yield batch
+
+
 def _advance(stepper: Stepper, stream: Iterator[Any], start: int, stop: int, bar: tqdm) -> float:
     """Take the steps from `start` to `stop`, and return their mean loss."""
     stepper.model.train()
@@ -158,12 +164,14 @@ def train(
     callbacks: Sequence[Callable[[int], Mapping[str, float]]] = (),
     progress: bool = True,
     schedule: Schedule = rate,
+    dropout_seed: int | None = None,
 ) -> pd.DataFrame:
     """Train `model`, or carry on from the checkpoint in `folder`, and return a row of curves for each checkpoint.
 
     `batches(step)` gives the batches from that step on, and must hold all the randomness. `loss(model, batch)` is
     minimised. Each callback gets the step, at 0 and at every checkpoint, and returns numbers for the curves.
     `schedule(step, recipe)` is the share of the peak learning rate to use. With no folder, nothing is kept.
+    A model that draws random numbers itself, as dropout does, needs a `dropout_seed` to repeat and resume exactly.
     """
     stepper = Stepper(model, loss, recipe, schedule)
     if recipe.precision == "bfloat16" and stepper.device.type == "cpu" and not has_bfloat16():
@@ -183,8 +191,9 @@ def train(
     if not curves:
         checkpoint({"step": 0, "seconds": 0.0, "cpu_seconds": 0.0})
     done, parts = int(curves[-1]["step"]), min(recipe.checkpoints, recipe.steps)
-    stream = batches(done)
-    with tqdm(total=recipe.steps, initial=done, disable=not progress, **_BAR) as bar:
+    stream = batches(done) if dropout_seed is None else _seeded(batches(done), dropout_seed + done, stepper.device)
+    own_randomness = torch.random.fork_rng([stepper.device] if stepper.device.type == "cuda" else [])
+    with own_randomness, tqdm(total=recipe.steps, initial=done, disable=not progress, **_BAR) as bar:
         for stop in (recipe.steps * part // parts for part in range(len(curves), parts + 1)):
             last, wall, cpu = curves[-1], time.perf_counter(), time.process_time()
             mean = _advance(stepper, stream, int(last["step"]), stop, bar)
