@@ -200,9 +200,10 @@ def test_training_repeats_with_dropout_leaves_the_world_alone_and_the_callers_ge
 
 def test_a_stored_run_opens_whole():
     run = EvidenceRun(ROOT / "tests/data/evidence-format-1")
-    batch = run.trials()
+    batch = run.world.trials(1000, torch.Generator().manual_seed(0))
     right = (run.model()(batch.inputs)[:, -1] > 0) == (batch.targets[:, -1] > 0.5)
-    assert right.float().mean() > 0.75 and run.states(batch, 0).shape == (200, 7, 8)
+    assert right.float().mean() == pytest.approx(run.metrics["accuracy"], abs=0.04) and run.metrics["accuracy"] > 0.7
+    assert run.states(batch, 0).shape == (1000, 7, 8)
 
 
 def test_the_paper_preset_covers_the_large_worlds_and_laptop_does_not(tmp_path):

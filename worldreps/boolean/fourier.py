@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from ..errors import InputError
 
-# %% ../../nbs/api/59_boolean/00_fourier.ipynb #cfa2f821
+# %% ../../nbs/api/59_boolean/00_fourier.ipynb #496c313a
 _MOST_BITS = 20
 
 
@@ -55,7 +55,7 @@ def degree(values: ArrayLike) -> np.ndarray:
         .astype(int)
     )
 
-# %% ../../nbs/api/59_boolean/00_fourier.ipynb #0c579a6a
+# %% ../../nbs/api/59_boolean/00_fourier.ipynb #f058bd42
 class Polynomial(NamedTuple):
     sets: list[tuple[int, ...]]
     coefficients: np.ndarray

@@ -16,7 +16,7 @@ from .._rules import Rulebook, Tables, rows_of
 from ._tables import CUED, DYNAMICS, FREE, MEASURES, TIME, UNSCALED, USUAL, VARIANTS, of_role, steps
 from .runs import _EVIDENCE
 
-# %% ../../nbs/api/58_evidence/08_study.ipynb #edc62073
+# %% ../../nbs/api/58_evidence/08_study.ipynb #f3750f45
 CLAIMS = Rulebook()
 
 
@@ -96,7 +96,7 @@ def _robust(tables: Tables, seed: int) -> Trial:
         rows.ood.iloc[0], rows.untrained.iloc[0], bool(((rows.ood >= 0.8) & (rows.ood > rows.untrained)).all())
     )
 
-# %% ../../nbs/api/58_evidence/08_study.ipynb #4ec2056f
+# %% ../../nbs/api/58_evidence/08_study.ipynb #21619049
 @CLAIMS.add(
     "many-tasks-orthogonalise",
     says="The latents' directions become orthogonal for N ≫ D, soonest in the Transformer.",
@@ -155,7 +155,11 @@ def _attractor(tables: Tables, seed: int) -> Trial:
     measured="sparseness",
     control="untrained",
 )
-def _sparse(tables: Tables, seed: int, role: str = USUAL) -> Trial:
+def _sparse(tables: Tables, seed: int) -> Trial:
+    return _sparse_in(USUAL, tables, seed)
+
+
+def _sparse_in(role: str, tables: Tables, seed: int) -> Trial:
     (row,) = _rows(tables, seed, role).itertuples()
     return Trial(row.active, row.active_untrained, bool(row.active >= max(0.5, row.active_untrained + 0.1)))
 
@@ -163,7 +167,7 @@ def _sparse(tables: Tables, seed: int, role: str = USUAL) -> Trial:
 _UNSCALED = CLAIMS["sparse-without-penalty"][0]._replace(
     says="The same, with the features left as the authors leave them."
 )
-CLAIMS["sparse-without-penalty-unscaled"] = _UNSCALED, partial(_sparse, role=UNSCALED)
+CLAIMS["sparse-without-penalty-unscaled"] = _UNSCALED, partial(_sparse_in, UNSCALED)
 
 # %% ../../nbs/api/58_evidence/08_study.ipynb #b8066d0f
 _SOURCE = (

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CLAIMS', 'STUDIES', 'steps']
 
-# %% ../../nbs/api/57_integers/02_study.ipynb #6d53082e
+# %% ../../nbs/api/57_integers/02_study.ipynb #fe9f82ca
 from pathlib import Path
 
 from .._ledger import Trial
@@ -18,7 +18,7 @@ from ..symbolic._claims import lab, shared_claims
 from ..symbolic._tables import COUNTS, LESSONS, SCORES, SCRATCH, model_steps
 from ..symbolic.runs import plan
 
-# %% ../../nbs/api/57_integers/02_study.ipynb #f62117f5
+# %% ../../nbs/api/57_integers/02_study.ipynb #e6561d5f
 _POOL, _WITHOUT, _ALONE = "pool", "eight tasks without successor", "successor alone"
 
 

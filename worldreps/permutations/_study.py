@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SPECIALISTS', 'SYMMETRIES', 'ACROSS_POOLS', 'CLAIMS', 'STUDIES', 'steps', 'alignment']
 
-# %% ../../nbs/api/56_permutations/02_study.ipynb #002fd446
+# %% ../../nbs/api/56_permutations/02_study.ipynb #d0da1281
 from collections.abc import Iterator
 from itertools import combinations, groupby
 from pathlib import Path
@@ -101,7 +101,7 @@ SPECIALISTS: Table = of_each_seed("specialists", lambda step: step.role == "spec
 SYMMETRIES = of_each_seed("symmetries", SPECIALISTS.wanted, _symmetries)
 ACROSS_POOLS = of_each_seed("across_pools", is_nested, _across_pools)
 
-# %% ../../nbs/api/56_permutations/02_study.ipynb #29f4baf0
+# %% ../../nbs/api/56_permutations/02_study.ipynb #ac41f469
 CLAIMS = shared_claims(PERMUTATIONS, "0.207 with one task, 0.301 with 16", "49% falls to 18%, with 16 other tasks")
 
 
@@ -186,7 +186,7 @@ def _symmetry_aligns(tables: Tables, seed: int) -> Trial:
     control = grid[["identity", "wrong"]].max(axis=1)
     return Trial(grid.correct.mean(), control.mean(), bool((grid.correct > control).all()))
 
-# %% ../../nbs/api/56_permutations/02_study.ipynb #5fc41fef
+# %% ../../nbs/api/56_permutations/02_study.ipynb #ba09beac
 def alignment(specialists: pd.DataFrame, symmetries: pd.DataFrame, across: pd.DataFrame) -> Figure:
     """CKA between specialists, under each transformation, and between the pools."""
     figure = page(13, 9)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['shared_claims', 'lab']
 
-# %% ../../nbs/api/55_symbolic/08_claims.ipynb #43e9f720
+# %% ../../nbs/api/55_symbolic/08_claims.ipynb #9cc4f897
 from .._ledger import Trial
 from .._results import Lab
 from .._rules import Rulebook, Tables, rows_of
