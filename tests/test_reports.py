@@ -46,6 +46,8 @@ def test_the_smoke_sweep_makes_every_figure_and_needs_its_runs_only_once(tmp_pat
         reports.glob("atlantis/*/*.html")
     )
     assert (reports / "atlantis-search/smoke/search.png").exists()  # no suffix: seed 0 is this whole study
+    for study in "permutations", "integers", "evidence", "boolean":
+        assert {path.stem for path in reports.glob(f"{study}/*/*.png")} == set(STUDIES[study].lab.captions)
     ledger = read_table(reports / "claims.csv")
     assert set(CLAIMS) < set(ledger.claim) and len(ledger) == sum(len(study.claims) for study in STUDIES.values())
     assert set(ledger.verdict) == {"inconclusive"} and not broken_links(reports / "README.md")

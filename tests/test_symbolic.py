@@ -153,7 +153,8 @@ def test_a_stored_run_opens_whole_and_only_as_its_own_kind():
 
 
 def test_all_means_the_studies_that_have_the_preset_and_the_settings(capsys):
-    assert {results.study.name for results in open_all("smoke", "0", "longest_test=12")} == {"permutations", "integers"}
+    kept = {results.study.name.split("-")[0] for results in open_all("smoke", "0", "longest_test=12")}
+    assert kept == {"permutations", "integers"}
     assert "Leaving out pretraining. Unknown field 'longest_test'" in capsys.readouterr().err
     with pytest.raises(InputError, match="steps=0"):
         open_all("smoke", "0", "steps=0")

@@ -18,7 +18,7 @@ from .errors import InputError, RunFailed
 
 # %% ../nbs/api/62_cli.ipynb #acdd67cc
 app = typer.Typer(
-    help="Train small Transformers on questions about cities, and look for the map inside them.",
+    help="Train small networks on questions about a world, and look for that world inside them.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -30,6 +30,7 @@ Preset = Annotated[str, typer.Option(metavar="P", help="demo, laptop, paper or s
 WorldFile = Annotated[Path | None, typer.Option("--world", metavar="FILE", help=_WORLD)]
 Changes = Annotated[list[str] | None, typer.Option("--set", metavar="FIELD=VALUE ...", help="Change settings.")]
 Runs = Annotated[Path | None, typer.Option(metavar="DIR", help="The run store.  [default: $WORLDREPS_RUNS or runs]")]
+_STUDY = "pretraining, atlantis, permutations, integers, evidence, boolean, a follow-up to one of them, or all."
 _MORE = {"allow_extra_args": True}  # so that one --set can be followed by several settings
 
 
@@ -90,7 +91,7 @@ def run(
 @app.command(context_settings=_MORE)
 def sweep(
     context: typer.Context,
-    study: Annotated[str, typer.Argument(help="pretraining, one of its follow-ups, atlantis, or all.")],
+    study: Annotated[str, typer.Argument(help=_STUDY)],
     preset: Annotated[str | None, typer.Option(metavar="P", help="[default: the study's own, usually laptop]")] = None,
     seeds: Annotated[str | None, typer.Option(metavar="0,1,2", help="[default: the study's own]")] = None,
     changes: Changes = None,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Trainable', 'Experiment', 'ExperimentRun']
 
-# %% ../nbs/api/54_experiment.ipynb #dfe32529
+# %% ../nbs/api/54_experiment.ipynb #479b84d8
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import count

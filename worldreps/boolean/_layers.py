@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ..config import BaseRecipe
 
-# %% ../../nbs/api/59_boolean/03_layers.ipynb #fd19c1a5
+# %% ../../nbs/api/59_boolean/03_layers.ipynb #2954a543
 class Many(nn.Module):
     """So many independent linear layers. They take (rows, inputs) in common, or (count, rows, inputs)."""
 

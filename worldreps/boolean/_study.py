@@ -96,7 +96,7 @@ def _basis(tables: Tables, seed: int) -> Trial:
     _, kept, chained = tables(THEOREMS[5]).itertuples()
     return Trial(chained.true, kept.true, bool(chained.true == 0 and kept.true == kept.cheapest))
 
-# %% ../../nbs/api/59_boolean/08_study.ipynb #5fb2c7cd
+# %% ../../nbs/api/59_boolean/08_study.ipynb #45ffec90
 @CLAIMS.add(
     "error-falls-with-tasks",
     says="Identification error falls as tasks go from 1 to 64.",
@@ -153,7 +153,7 @@ for _name, _motion, _published in [
     CLAIMS[_name] = _claim, partial(_predicts, _motion, True)
     CLAIMS[f"{_name}-no-norm"] = _unnormed, partial(_predicts, _motion, False)
 
-# %% ../../nbs/api/59_boolean/08_study.ipynb #ad109e38
+# %% ../../nbs/api/59_boolean/08_study.ipynb #f7f65ae7
 _SOURCE = (
     "Published values are from Zhang, Chen and Chen, *When Do Neural Networks Learn World Models?* (ICML 2025), some "
     "of them read off its figures. The finite forms of the theorems, and the setups of the experiments, are ours. A "

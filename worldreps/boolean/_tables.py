@@ -27,7 +27,7 @@ from .polynomial import CURVES, POLYNOMIAL
 from ..config import Settings, _parse
 from ..errors import check_name
 
-# %% ../../nbs/api/59_boolean/07_tables.ipynb #79cb8eb0
+# %% ../../nbs/api/59_boolean/07_tables.ipynb #1fb8d83d
 STANDARD, AWARE, UNIFORM = "standard", "basis-aware", "uniform tasks"
 _UNITS = {
     STANDARD: {"identity": 0, "square": 0},
@@ -103,7 +103,7 @@ EXTRAPOLATED = of_each("polynomials", lambda step: step.notebook == "experiments
 EXAMPLES = of_each("polynomial_examples", EXTRAPOLATED.wanted, _example)._replace(first_seed=True)
 PREDICTED = of_each("physics", lambda step: step.notebook == "experiments/physics", _predicted)
 
-# %% ../../nbs/api/59_boolean/07_tables.ipynb #9564b0cd
+# %% ../../nbs/api/59_boolean/07_tables.ipynb #923ac6cf
 def identification(table: pd.DataFrame) -> Figure:
     figure, last, first = page(14, 4.4), table[table.step == table.step.max()], table[table.step == 0]
     errors, matches, spectrum = figure.subplots(1, 3)

@@ -37,7 +37,7 @@ def _draw_one_task(ax: Axes, table: pd.DataFrame) -> None:
     ax.set(xticks=range(3), xlim=(-0.5, 2.5), ylim=(0, 7))
     ax.legend(frameon=False, fontsize=8, title="area: cases", title_fontsize=8, loc="upper left")
 
-# %% ../../nbs/api/59_boolean/02_theorems.ipynb #d484a5f4
+# %% ../../nbs/api/59_boolean/02_theorems.ipynb #970b5dfa
 def many_tasks() -> pd.DataFrame:
     world, true, rows = chain_world(3), np.arange(8), []
     for most, count in product((1, 3), range(1, 9)):
@@ -60,7 +60,7 @@ def _draw_many_tasks(ax: Axes, table: pd.DataFrame) -> None:
     ax.set(title="Z2. Many tasks: sharing wins", xlabel="linear tasks", ylabel="total degree")
     ax.legend(frameon=False, fontsize=8)
 
-# %% ../../nbs/api/59_boolean/02_theorems.ipynb #6eec15ea
+# %% ../../nbs/api/59_boolean/02_theorems.ipynb #83e8f9a5
 @cache
 def _head_degrees() -> np.ndarray:
     """For each Boolean function of three bits and each representation. A head is one of those functions again."""
@@ -84,7 +84,7 @@ def _draw_free_lunch(ax: Axes, table: pd.DataFrame) -> None:
     ax.set(yscale="log", ylim=(10, None))
     ax.legend(frameon=False, fontsize=8)
 
-# %% ../../nbs/api/59_boolean/02_theorems.ipynb #8786f8de
+# %% ../../nbs/api/59_boolean/02_theorems.ipynb #5a3fcb37
 @cache
 def _worst_heads() -> np.ndarray:
     """(3, representations): the degree of the head of a generic task of degree 1, 2 and 3."""
@@ -123,7 +123,7 @@ def _draw_identification(ax: Axes, table: pd.DataFrame) -> None:
     ax.set(title="Z4. Simple tasks identify the world", xlabel="tasks", ylabel="chance that the cheapest is true")
     ax.legend(frameon=False, fontsize=8, loc="center right")
 
-# %% ../../nbs/api/59_boolean/02_theorems.ipynb #d3e54147
+# %% ../../nbs/api/59_boolean/02_theorems.ipynb #91774a7d
 def shift() -> pd.DataFrame:
     rows = []
     for bits, radius, latent in product(range(4, 9), (1, 2), ("first", "last")):
@@ -145,7 +145,7 @@ def _draw_shift(ax: Axes, table: pd.DataFrame) -> None:
     ax.set(title="Z5. Far from the data", xlabel="latents", ylabel="mean squared error on the cube", xticks=range(4, 9))
     ax.legend(frameon=False, fontsize=8)
 
-# %% ../../nbs/api/59_boolean/02_theorems.ipynb #553aca7a
+# %% ../../nbs/api/59_boolean/02_theorems.ipynb #a778813b
 def bases() -> pd.DataFrame:
     """Under each basis, the representations in which linear tasks are cheapest."""
     z, shuffles, rows = cube(3), bijections(3), []

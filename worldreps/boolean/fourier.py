@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from ..errors import InputError
 
-# %% ../../nbs/api/59_boolean/00_fourier.ipynb #496c313a
+# %% ../../nbs/api/59_boolean/00_fourier.ipynb #b29a0997
 _MOST_BITS = 20
 
 
@@ -55,7 +55,7 @@ def degree(values: ArrayLike) -> np.ndarray:
         .astype(int)
     )
 
-# %% ../../nbs/api/59_boolean/00_fourier.ipynb #f058bd42
+# %% ../../nbs/api/59_boolean/00_fourier.ipynb #6d43e4c5
 class Polynomial(NamedTuple):
     sets: list[tuple[int, ...]]
     coefficients: np.ndarray

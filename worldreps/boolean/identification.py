@@ -21,7 +21,7 @@ from .fourier import cube, walsh
 from .world import low_degree_tasks, matching, random_world, uniform_tasks
 from ..config import BaseRecipe
 
-# %% ../../nbs/api/59_boolean/04_identification.ipynb #f0c63c7b
+# %% ../../nbs/api/59_boolean/04_identification.ipynb #23d4a53d
 class Config(BaseRecipe):
     """A Boolean world, its tasks, and the network."""
 

@@ -19,7 +19,7 @@ from .._experiment import Experiment, Trainable
 from ._layers import MixedRecipe, mixed
 from ..model import Edits, Tapped
 
-# %% ../../nbs/api/59_boolean/06_physics.ipynb #a06dba84
+# %% ../../nbs/api/59_boolean/06_physics.ipynb #d4ba4594
 _FRAMES, _GIVEN, _INTERVAL = 16, 3, 0.1
 
 
@@ -43,7 +43,7 @@ def simulate(
         places = torch.cat([between(-1, 1) + speeds * t, between(4, 6) - 9.8 * t**2 / 2], 2)
     return torch.cat([places, radii.expand(-1, _FRAMES, -1)], 2)
 
-# %% ../../nbs/api/59_boolean/06_physics.ipynb #eed4ec64
+# %% ../../nbs/api/59_boolean/06_physics.ipynb #12290e02
 class Config(MixedRecipe):
     """A kind of motion, and the Transformer that predicts it."""
 

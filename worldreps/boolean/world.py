@@ -18,7 +18,7 @@ from ..analysis import _matrix
 from .fourier import check_bits, check_points, cube, degree, simplest, walsh
 from ..errors import InputError
 
-# %% ../../nbs/api/59_boolean/01_world.ipynb #79467d72
+# %% ../../nbs/api/59_boolean/01_world.ipynb #e53d885a
 def bijections(bits: int) -> np.ndarray:
     """Every one-to-one representation, a row for each. The first is the true one."""
     check_bits(bits, 3, "every representation")  # in four there are 2 * 10**13
@@ -53,7 +53,7 @@ def matching(representation: ArrayLike, latents: ArrayLike) -> float:
     alike = np.divide(abs(units.T @ truth), scale, out=np.zeros_like(scale), where=scale > 0)
     return float(alike[linear_sum_assignment(alike, maximize=True)].mean())
 
-# %% ../../nbs/api/59_boolean/01_world.ipynb #a89dd941
+# %% ../../nbs/api/59_boolean/01_world.ipynb #2c5c78c0
 class World:
     """What is seen for each value of the latents: a table (2**d, m) of 1 and -1, with no two rows alike."""
 

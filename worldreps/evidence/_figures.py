@@ -31,7 +31,7 @@ def _finish(ax: Axes, title: str, x: str, y: str = _OOD) -> None:
         ax.set_ylim(max(ax.get_ylim()[0], -1), 1.02)  # a failed extrapolation can be very negative
     ax.legend(frameon=False, fontsize=8)
 
-# %% ../../nbs/api/58_evidence/07_figures.ipynb #40fe865e
+# %% ../../nbs/api/58_evidence/07_figures.ipynb #4b05ab80
 def abstraction(table: pd.DataFrame) -> Figure:
     """V1, V2 and V4 to V6."""
     figure = page(14, 8)

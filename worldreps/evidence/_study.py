@@ -16,7 +16,7 @@ from .._rules import Rulebook, Tables, rows_of
 from ._tables import CUED, DYNAMICS, FREE, MEASURES, TIME, UNSCALED, USUAL, VARIANTS, of_role, steps
 from .runs import _EVIDENCE
 
-# %% ../../nbs/api/58_evidence/08_study.ipynb #f3750f45
+# %% ../../nbs/api/58_evidence/08_study.ipynb #2471bd2c
 CLAIMS = Rulebook()
 
 
@@ -96,7 +96,7 @@ def _robust(tables: Tables, seed: int) -> Trial:
         rows.ood.iloc[0], rows.untrained.iloc[0], bool(((rows.ood >= 0.8) & (rows.ood > rows.untrained)).all())
     )
 
-# %% ../../nbs/api/58_evidence/08_study.ipynb #21619049
+# %% ../../nbs/api/58_evidence/08_study.ipynb #2663fd77
 @CLAIMS.add(
     "many-tasks-orthogonalise",
     says="The latents' directions become orthogonal for N ≫ D, soonest in the Transformer.",

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['USUAL', 'FREE', 'CUED', 'UNSCALED', 'VARIANTS', 'MEASURES', 'TIME', 'DYNAMICS', 'TUNING', 'steps', 'who', 'of_role']
 
-# %% ../../nbs/api/58_evidence/06_tables.ipynb #f0167e19
+# %% ../../nbs/api/58_evidence/06_tables.ipynb #80a3df38
 from collections.abc import Iterator
 from functools import cache
 from itertools import product
@@ -26,7 +26,7 @@ from .analysis import angles, fixed_points, ood_probe, selectivity, sparseness
 from .runs import _EVIDENCE, EvidenceRun
 from .theory import ideal_r_squared, r_squared, span_of, trilaterate
 
-# %% ../../nbs/api/58_evidence/06_tables.ipynb #3321ded1
+# %% ../../nbs/api/58_evidence/06_tables.ipynb #01076451
 _Changes = dict[str, Any]
 USUAL, FREE, CUED, UNSCALED = "usual", "integrate to a bound", "one cued task", "unscaled features"
 VARIANTS: dict[str, _Changes] = {
@@ -80,7 +80,7 @@ def steps(preset: str, seed: int, settings: list[str], runs: Path) -> list[Step]
             listed.append(step_for(job, runs, _EVIDENCE.pace, role=role))
     return listed
 
-# %% ../../nbs/api/58_evidence/06_tables.ipynb #b23b30b5
+# %% ../../nbs/api/58_evidence/06_tables.ipynb #709893f6
 def who(step: Step) -> dict[str, Any]:
     config = EvidenceRun(step.folder).config
     names = "network", "latents", "tasks", "sigma", "width", "correlation"
@@ -123,7 +123,7 @@ def _measures(folder: Path, finished: int) -> dict[str, float]:
 def _measured(step: Step) -> list[dict[str, Any]]:
     return [who(step) | _measures(step.folder, (step.folder / "complete").stat().st_mtime_ns)]
 
-# %% ../../nbs/api/58_evidence/06_tables.ipynb #447f89d6
+# %% ../../nbs/api/58_evidence/06_tables.ipynb #5f9afb84
 def _over_time(step: Step) -> Iterator[dict[str, Any]]:
     run = EvidenceRun(step.folder)
     trials = run.trials()

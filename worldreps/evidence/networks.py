@@ -13,7 +13,7 @@ from .._blocks import Attention, Block, sites_of
 from .config import Config
 from ..model import Edits, Tap, Tapped
 
-# %% ../../nbs/api/58_evidence/03_networks.ipynb #a440dbf7
+# %% ../../nbs/api/58_evidence/03_networks.ipynb #e6815381
 class Recurrent(nn.Module):
     """A leaky or a non-leaky RNN."""
 

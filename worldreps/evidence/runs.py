@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EvidenceRun', 'train']
 
-# %% ../../nbs/api/58_evidence/04_runs.ipynb #bb730753
+# %% ../../nbs/api/58_evidence/04_runs.ipynb #baf336b7
 from functools import partial
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from .config import PRESETS, Config
 from .networks import Network
 from .world import Trials, World
 
-# %% ../../nbs/api/58_evidence/04_runs.ipynb #6c43334d
+# %% ../../nbs/api/58_evidence/04_runs.ipynb #8da7511c
 def _loss(bound: bool, pair: nn.ModuleDict, trials: Trials) -> Tensor:
     logits, targets = pair["blocks"](trials.inputs)[..., trials.scored].float(), trials.targets[..., trials.scored]
     return F.mse_loss(5 * logits.tanh(), targets) if bound else F.binary_cross_entropy_with_logits(logits, targets)

@@ -45,7 +45,7 @@ def _to_bound(drift: Tensor) -> Tensor:
     side = (totals.sign() * ((reached == 1) & (totals.abs() >= 5))).sum(1, keepdim=True)
     return torch.where(reached > 0, 5 * side, totals)
 
-# %% ../../nbs/api/58_evidence/02_world.ipynb #7651f58f
+# %% ../../nbs/api/58_evidence/02_world.ipynb #247be821
 class Trials(NamedTuple):
     latents: Tensor  # (trials, latents)
     evidence: Tensor  # (trials, samples, latents), before the encoder

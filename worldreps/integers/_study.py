@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['CLAIMS', 'STUDIES', 'steps']
 
-# %% ../../nbs/api/57_integers/02_study.ipynb #fe9f82ca
+# %% ../../nbs/api/57_integers/02_study.ipynb #0a93b4f8
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from .._ledger import Trial
@@ -14,15 +16,15 @@ from .._rules import Tables, rows_of
 from .._sweep import Step
 from .tasks import HELD_OUT, TRAINED
 from .world import INTEGERS
-from ..symbolic._claims import lab, shared_claims
+from ..symbolic._claims import lab, shared_claims, with_mlp
 from ..symbolic._tables import COUNTS, LESSONS, SCORES, SCRATCH, model_steps
 from ..symbolic.runs import plan
 
-# %% ../../nbs/api/57_integers/02_study.ipynb #e6561d5f
+# %% ../../nbs/api/57_integers/02_study.ipynb #dae1c960
 _POOL, _WITHOUT, _ALONE = "pool", "eight tasks without successor", "successor alone"
 
 
-def steps(preset: str, seed: int, settings: list[str], runs: Path) -> list[Step]:
+def steps(preset: str, seed: int, settings: list[str], runs: Path, new: Sequence[str] = (*HELD_OUT,)) -> list[Step]:
     """One seed of the study."""
     order = list(TRAINED)
     models = [(_POOL, order[:count]) for count in COUNTS]
@@ -30,9 +32,7 @@ def steps(preset: str, seed: int, settings: list[str], runs: Path) -> list[Step]
     return [
         step
         for role, tasks in models
-        for step in model_steps(
-            plan(INTEGERS, preset, tasks, seed, settings), runs, role, [*HELD_OUT], tasks == order[:1]
-        )
+        for step in model_steps(plan(INTEGERS, preset, tasks, seed, settings), runs, role, new, tasks == order[:1])
     ]
 
 
@@ -73,14 +73,29 @@ def _predecessor(tables: Tables, seed: int) -> tuple[float, float]:
     return accuracy[_POOL, 8], max(accuracy[_POOL, 4], accuracy[_WITHOUT, 8], accuracy[SCRATCH, 1])
 
 
-STUDIES = [
-    Study(
-        "integers",
-        "Models of the first 1 to 16 tasks, two controls for successor, and their few-shot lessons.",
-        lab(INTEGERS),
-        steps,
-        figures=("three_questions",),
-        claims=CLAIMS,
-        records=(RUNS, SCORES),
-    )
-]
+_MAIN = Study(
+    "integers",
+    "Models of the first 1 to 16 tasks, two controls for successor, and their few-shot lessons.",
+    lab(INTEGERS),
+    steps,
+    figures=("three_questions",),
+    claims=CLAIMS,
+    records=(RUNS, SCORES),
+)
+
+# %% ../../nbs/api/57_integers/02_study.ipynb #dcb050be
+def _more_shots(preset: str, seed: int, settings: list[str], runs: Path) -> list[Step]:
+    shots = 3 * INTEGERS.recipes(preset, settings)[1].shots
+    return steps(preset, seed, [*settings, f"finetune.shots={shots}"], runs, ["predecessor"])
+
+
+_CLAIM, _RULE = CLAIMS["related-task-transfers"]
+_MORE_SHOTS = replace(
+    _MAIN,
+    name="integers-more-shots",
+    about="The same models, taught predecessor from three times the examples.",
+    steps=_more_shots,
+    figures=(),
+    claims={"related-task-transfers": (_CLAIM._replace(says=_CLAIM.says.replace("20", "60")), _RULE)},
+)
+STUDIES = [_MAIN, with_mlp(_MAIN), _MORE_SHOTS]

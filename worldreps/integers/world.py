@@ -37,7 +37,7 @@ PROPERTIES: dict[str, Callable[[int], int]] = {
     "divisors": lambda a: int(divisor_count(a)),
 }
 
-# %% ../../nbs/api/57_integers/01_world.ipynb #5baf7d52
+# %% ../../nbs/api/57_integers/01_world.ipynb #d1f1dec9
 _PAPER: dict[str, Any] = dict(steps=20_000, batch=64, warmup=1000)
 _LAPTOP: dict[str, Any] = _PAPER | dict(longest=3, longest_test=5, hold_out=4, longest_list=4, largest_factorial=12)
 _LAPTOP |= dict(base=10, markers=False, context=40, test_rows=250, checkpoints=4)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SPECIALISTS', 'SYMMETRIES', 'ACROSS_POOLS', 'CLAIMS', 'STUDIES', 'steps', 'alignment']
 
-# %% ../../nbs/api/56_permutations/02_study.ipynb #d0da1281
+# %% ../../nbs/api/56_permutations/02_study.ipynb #8df0f4f1
 from collections.abc import Iterator
 from itertools import combinations, groupby
 from pathlib import Path
@@ -23,7 +23,7 @@ from .._sweep import Step
 from ..analysis import cka
 from .statistics import RELATIONS
 from .world import PERMUTATIONS, pools
-from ..symbolic._claims import lab, shared_claims
+from ..symbolic._claims import follow_up, lab, shared_claims, with_mlp
 from ..symbolic._figures import count_axis
 from worldreps.symbolic._tables import (
     COUNTS,
@@ -101,7 +101,7 @@ SPECIALISTS: Table = of_each_seed("specialists", lambda step: step.role == "spec
 SYMMETRIES = of_each_seed("symmetries", SPECIALISTS.wanted, _symmetries)
 ACROSS_POOLS = of_each_seed("across_pools", is_nested, _across_pools)
 
-# %% ../../nbs/api/56_permutations/02_study.ipynb #ac41f469
+# %% ../../nbs/api/56_permutations/02_study.ipynb #ebbcb5bb
 CLAIMS = shared_claims(PERMUTATIONS, "0.207 with one task, 0.301 with 16", "49% falls to 18%, with 16 other tasks")
 
 
@@ -186,7 +186,7 @@ def _symmetry_aligns(tables: Tables, seed: int) -> Trial:
     control = grid[["identity", "wrong"]].max(axis=1)
     return Trial(grid.correct.mean(), control.mean(), bool((grid.correct > control).all()))
 
-# %% ../../nbs/api/56_permutations/02_study.ipynb #ba09beac
+# %% ../../nbs/api/56_permutations/02_study.ipynb #d5cacd1c
 def alignment(specialists: pd.DataFrame, symmetries: pd.DataFrame, across: pd.DataFrame) -> Figure:
     """CKA between specialists, under each transformation, and between the pools."""
     figure = page(13, 9)
@@ -227,14 +227,19 @@ _ALIGNMENT = (
     "and the complement.",
     "specialists symmetries across_pools",
 )
-STUDIES = [
-    Study(
-        "permutations",
-        "Models of 1 to 16 statistics from each of two pools, their few-shot lessons, and sixteen specialists.",
-        lab(PERMUTATIONS, alignment=_ALIGNMENT),
-        steps,
-        figures=("three_questions", "alignment"),
-        claims=CLAIMS,
-        records=(RUNS, SCORES),
-    )
-]
+_MAIN = Study(
+    "permutations",
+    "Models of 1 to 16 statistics from each of two pools, their few-shot lessons, and sixteen specialists.",
+    lab(PERMUTATIONS, alignment=_ALIGNMENT),
+    steps,
+    figures=("three_questions", "alignment"),
+    claims=CLAIMS,
+    records=(RUNS, SCORES),
+)
+_LONGER = follow_up(
+    _MAIN,
+    "longer",
+    "The models of sixteen tasks, with four times the steps. It asks whether they had only been trained too little.",
+    lambda usual, count: {"steps": 4 * usual["steps"]} if count == 16 else {},
+)
+STUDIES = [_MAIN, with_mlp(_MAIN), _LONGER]

@@ -16,7 +16,7 @@ from .statistics import FAMILIES, STATISTICS, statistic
 from ..symbolic.config import Config, FewShot
 from ..symbolic.questions import Example, Numbers, SymbolicWorld
 
-# %% ../../nbs/api/56_permutations/01_world.ipynb #fbc904b5
+# %% ../../nbs/api/56_permutations/01_world.ipynb #77a15114
 _PAPER: dict[str, Any] = dict(shortest=2, longest=30, longest_test=40, steps=20_000, batch=64, warmup=1000)
 _LAPTOP: dict[str, Any] = _PAPER | dict(
     shortest=6, longest=10, longest_test=14, base=20, markers=False, commas=False, context=20

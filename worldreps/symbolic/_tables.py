@@ -30,7 +30,7 @@ from .runs import SymbolicJob, SymbolicRun, plan, plan_lessons
 from .text import Text
 from ..training import Stepper
 
-# %% ../../nbs/api/55_symbolic/06_tables.ipynb #adf0785b
+# %% ../../nbs/api/55_symbolic/06_tables.ipynb #f67363ee
 COUNTS = 1, 2, 4, 8, 16
 SCRATCH = "from scratch"
 

@@ -28,7 +28,7 @@ class _Mixer(nn.Module):
         hidden = F.gelu(self.first.weight[:n, :n].tril() @ x + self.first.bias[:n, None])
         return self.second.weight[:n, :n].tril() @ hidden + self.second.bias[:n, None]
 
-# %% ../../nbs/api/55_symbolic/03_model.ipynb #1478ea87
+# %% ../../nbs/api/55_symbolic/03_model.ipynb #e9bcff40
 class Network(Tapped):
     """The Transformer or the causal MLP, as `config.model` says. The embedding also reads the output."""
 

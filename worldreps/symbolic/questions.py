@@ -20,7 +20,7 @@ from ..config import Settings, _changed, split_settings
 from ..errors import InputError, check_name
 from .config import Config, FewShot
 
-# %% ../../nbs/api/55_symbolic/01_questions.ipynb #7091aa90
+# %% ../../nbs/api/55_symbolic/01_questions.ipynb #714ad7d7
 Numbers = tuple[int, ...]
 Example = tuple[Numbers, Numbers, Numbers]  # an object, the other operands, and the answer
 Task = Callable[[Generator, int, int, Any], Iterable[Example]]  # so many examples of a size, under a configuration
