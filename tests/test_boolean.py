@@ -155,6 +155,8 @@ def test_the_flat_learner_of_z5():
         (lambda: simplest([[0], [1]], [0, 1]), "1 and -1"),
         (lambda: World(cube(2)[[0, 1, 2, 2]]), "different observations"),
         (lambda: head(np.ones(4), [0, 1, 1, 2]), "shuffle"),
+        (lambda: chain_world(2).representation_degree([0, 0, 0, 0]), "shuffle"),
+        (lambda: simulate("colision", 1, torch.Generator()), "Did you mean 'collision'"),
         (lambda: is_world_model(np.ones((4, 3))), "shape"),
         (lambda: IDENTIFICATION.plan("smoke", settings="latents=30"), "less than or equal to 14"),
         (lambda: POLYNOMIAL.plan("smoke", settings="square=0.9"), "more than 1"),
@@ -186,7 +188,7 @@ def test_the_curves_are_numpys_polynomials_and_their_networks_are_independent(cu
     expected = np.polynomial.polynomial.polyval(x.numpy(), model.coefficients.numpy().T[: order + 1])
     assert np.allclose(model.truth(x), expected, atol=1e-5)
     model(x)[0].sum().backward()
-    assert all(weight.grad[0].any() and not weight.grad[1:].any() for weight in model.parameters())
+    assert all(weight.grad.view(3, -1).any(1).tolist() == [True, False, False] for weight in model.parameters())
 
 
 def test_stored_runs_open_whole_and_only_as_their_own_kind():

@@ -18,7 +18,7 @@ from worldreps.evidence.analysis import angles, fixed_points, ood_probe, selecti
 from worldreps.evidence.config import Config
 from worldreps.evidence.networks import Network
 from worldreps.evidence.runs import EvidenceRun, train
-from worldreps.evidence.theory import even_normals, ideal_observer, trilaterate
+from worldreps.evidence.theory import even_normals, ideal_observer, r_squared, trilaterate
 from worldreps.evidence.world import World
 
 
@@ -212,6 +212,26 @@ def test_the_paper_preset_covers_the_large_worlds_and_laptop_does_not(tmp_path):
         assert any(largest in name for name in names) and any("D20" in name for name in names) == (preset == "paper")
     with pytest.raises(InputError, match="chooses each network's latents"):
         steps("smoke", 0, ["latents=3"], tmp_path)
+    with pytest.raises(InputError, match="family=linear"):
+        steps("smoke", 0, ["family=bound"], tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda: r_squared(np.zeros(5), np.zeros((5, 1))), "shape"),
+        (lambda: ideal_observer(np.zeros((4, 2)), even_normals(3), 0.2, [0, 0]), "offset"),
+        (lambda: trilaterate(np.zeros(3), even_normals(3), 0.2, 4, [0, 0]), "offset"),
+        (lambda: ideal_observer(np.zeros((4, 2)), even_normals(3), 0), "needs some noise"),
+        (lambda: EvidenceRun(ROOT / "tests/data/evidence-format-1").trials("encoder=none"), "setting of a trial"),
+    ],
+)
+def test_bad_input_is_refused(call, cause):
+    with pytest.raises(InputError, match=cause):
+        call()
+
+
+CONTROLS = dict(untrained=0.5, averaged=0.9, chance=0.1, encoding_untrained=0.3, encoding_averaged=0.1)
 
 
 @pytest.mark.parametrize(
@@ -235,5 +255,5 @@ def test_the_paper_preset_covers_the_large_worlds_and_laptop_does_not(tmp_path):
 )
 def test_each_rule_can_hold_and_can_fail(claim, rows, column, holds, fails):
     for values, expected in (holds, True), (fails, False):
-        table = pd.DataFrame({"seed": 0, **rows, column: values})
+        table = pd.DataFrame({"seed": 0, **CONTROLS, **rows, column: values})
         assert CLAIMS[claim][1](lambda name, table=table: table, 0).holds is expected

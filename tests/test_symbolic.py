@@ -129,7 +129,7 @@ def test_a_lesson_keeps_the_checkpoint_that_validation_picks_and_scratch_is_untr
         (PERMUTATIONS, "demo", "des", "", "preset of permutations"),
         (PERMUTATIONS, "smoke", "dess", "", "Did you mean 'des'"),
         (PERMUTATIONS, "smoke", ",", "", "no tasks"),
-        (PERMUTATIONS, "smoke", "des", "longest=4 shortest=3", "at least 5"),
+        (PERMUTATIONS, "smoke", "des", "longest=5 shortest=3", "at least 6"),
         (PERMUTATIONS, "smoke", "des", "longest_test=18", "context=20"),
         (PERMUTATIONS, "smoke", "des", "base=4", "ambiguous"),
         (PERMUTATIONS, "smoke", "des", "finetune.shot=4", "Did you mean 'shots'"),
@@ -146,6 +146,9 @@ def test_a_stored_run_opens_whole_and_only_as_its_own_kind():
     run = SymbolicRun(ROOT / "tests/data/symbolic-format-1")
     assert run.curves.step.tolist() == [0, 100] and run.reply(Question("parity", 3, (123,))) == "1"
     assert run.reply(Question("parity", 2, (48,))) == "0" and run.states(INTEGERS, [(5,)], step=0).shape == (1, 8)
+    assert len(draw(INTEGERS, run.config, "list-sum", 3)) == 3  # it needs settings that only integers have
+    with pytest.raises(InputError, match="tuple of whole numbers"):
+        run.states(INTEGERS, [1, 2])
     with pytest.raises(InputError, match="kind 'symbolic'"):
         Run(run.folder)
     with pytest.raises(InputError, match="kind 'cities'"):

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from ._optimizers import cosine
-from ._store import NotebookJob, Stored, Work, carry_out, check_seed, digest
+from ._store import NotebookJob, Stored, Work, carry_out, check_seed, seed_from
 from .config import BaseRecipe, Settings, _changed, departures
 from .errors import check_name
 from .training import Loss, Stepper, choose_device, setup, train
@@ -65,7 +65,7 @@ class Experiment(Generic[_Config]):
 
     @staticmethod
     def _batches(made: Trainable, seed: int, start: int) -> Iterator[Any]:
-        return (made.batch(torch.Generator().manual_seed(int(digest([seed, step])[:15], 16))) for step in count(start))
+        return (made.batch(torch.Generator().manual_seed(seed_from(seed, step))) for step in count(start))
 
     def train(
         self,

@@ -7,7 +7,7 @@ __all__ = ['COLUMNS', 'FORMAT', 'Trial', 'verdict', 'Claim', 'row', 'enter', 'fi
 
 # %% ../nbs/api/35_ledger.ipynb #d9716b25
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ class Trial(NamedTuple):
     measured: float
     control: float
     holds: bool | None  # None if it cannot be tried
+    beside: Mapping[str, float] = {}  # further controls, by name
 
 
 def verdict(trials: Sequence[Trial | None], published: bool = True) -> str:
@@ -46,14 +47,15 @@ class Claim(NamedTuple):
     published: str  # empty for a hypothesis of our own
     measured: str  # what the number is
     control: str  # and what it is set beside
-    once: bool = False  # whether it is exhaustive, so that seeds do not come into it
+    once: bool = False  # whether it trains nothing, so that seeds do not come into it
 
 
 def row(results: Results, name: str, claim: Claim, trials: Sequence[Trial | None]) -> dict[str, Any]:
     """A claim's row. A follow-up, such as the study pretraining-plain, lends the end of its name to its claims."""
     (study, *follow_up), smoke = results.study.name.split("-"), results.preset == "smoke"
     table = pd.DataFrame([t[:2] if t else (None, None) for t in trials], columns=["measured", "control"], dtype=float)
-    control = table.control.mean()
+    control, beside = table.control.mean(), pd.DataFrame([trial.beside for trial in trials if trial]).mean()
+    further = "".join(f"{what} {value:z.2f}; " for what, value in beside.items())
     return {
         "study": study,
         "claim": " ".join(["-".join([name, *follow_up]), *([] if smoke else results.settings)]),
@@ -61,7 +63,7 @@ def row(results: Results, name: str, claim: Claim, trials: Sequence[Trial | None
         "measured": table.measured.mean(),
         "sd": table.measured.std(),
         "seeds": sum(trial is not None for trial in trials),
-        "control": f"{claim.control}: {'none' if pd.isna(control) else format(control, '.3g')}",
+        "control": f"{further}{claim.control}: {'none' if pd.isna(control) else format(control, '.3g')}",
         "preset": results.preset,
         "verdict": "inconclusive" if smoke else verdict(trials, bool(claim.published)),
         "says": claim.says,

@@ -31,6 +31,10 @@ class Rulebook(dict[str, tuple[Claim, Rule]]):
         """Those that a follow-up repeats."""
         return Rulebook({name: self[name] for name in names})
 
+    def ours(self) -> "Rulebook":
+        """The same rules as hypotheses of our own, for a follow-up that the published values do not describe."""
+        return Rulebook({name: (claim._replace(published=""), rule) for name, (claim, rule) in self.items()})
+
 
 class NotRun(Exception):
     """A table has no rows for this seed."""

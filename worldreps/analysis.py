@@ -64,6 +64,13 @@ def _same_rows(x: np.ndarray, y: np.ndarray) -> None:
         raise InputError(f"The two inputs need a row for each of the same items, and have {len(x)} and {len(y)}.")
 
 
+def _correlations(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Of each column of `x` with each of `y`, and 0 for a constant one."""
+    x, y = _standardised(x)[0], _standardised(y)[0]
+    scale = np.outer(np.linalg.norm(x, axis=0), np.linalg.norm(y, axis=0))
+    return np.divide(x.T @ y, scale, out=np.zeros_like(scale), where=scale > 0)
+
+
 def _standardised(x: np.ndarray) -> tuple[np.ndarray, float]:
     """`x`, centred and scaled so that its entries have a mean square of 1, and the scale."""
     centred = x - x[0]  # exact for a constant column, however large

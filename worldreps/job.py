@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ._store import FORMAT, check_seed, digest
+from ._store import FORMAT, check_seed, digest, seed_from
 from ._surveys import Survey
 from .config import Config, Settings, departures, get_config
 from .data import Questions, Strategy, cross_regional, draw, regional, scramble, uniform
@@ -92,7 +92,7 @@ class Job:
 
     def seed_for(self, purpose: str) -> int:
         """A seed that differs for every purpose, job seed and combination of tasks."""
-        return int(digest([purpose, self.seed, [task.name for task in self.tasks]])[:15], 16)
+        return seed_from(purpose, self.seed, [task.name for task in self.tasks])
 
     @property
     def strategy(self) -> Strategy:

@@ -21,12 +21,12 @@ class Many(nn.Module):
 
     def __init__(self, count: int, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.weight, self.bias = (
-            nn.Parameter((2 * torch.rand(count, n, outputs) - 1) / inputs**0.5) for n in (inputs, 1)
-        )
+        self.weight = nn.Parameter((2 * torch.rand(count, inputs, outputs) - 1) / inputs**0.5)
+        self.bias = nn.Parameter((2 * torch.rand(count * outputs) - 1) / inputs**0.5)  # flat, so that it is not decayed
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias, x.expand(len(self.weight), -1, -1), self.weight)
+        count = len(self.weight)
+        return torch.baddbmm(self.bias.view(count, 1, -1), x.expand(count, -1, -1), self.weight)
 
 # %% ../../nbs/api/59_boolean/03_layers.ipynb #bf75a929
 class MixedRecipe(BaseRecipe):

@@ -157,12 +157,12 @@ for _name, _motion, _published in [
 _SOURCE = (
     "Published values are from Zhang, Chen and Chen, *When Do Neural Networks Learn World Models?* (ICML 2025), some "
     "of them read off its figures. The finite forms of the theorems, and the setups of the experiments, are ours. A "
-    "theorem's check is exhaustive, and has no seed."
+    "theorem's check trains nothing, and is made once."
 )
 _CAPTIONS = {
     "theorems": (
         "Six theorems",
-        "Each is checked by listing every case in a small world. Grey is a control.",
+        "Z1, Z3, Z4 and Z6 list every representation of a small world. Z2 and Z5 are examples. Grey is a control.",
         "z1 z2 z3 z4 z5 z6",
     ),
     "identification": (

@@ -25,7 +25,7 @@ from .identification import IDENTIFICATION
 from .physics import PHYSICS
 from .polynomial import CURVES, POLYNOMIAL
 from ..config import Settings, _parse
-from ..errors import check_name
+from ..errors import InputError, check_name
 
 # %% ../../nbs/api/59_boolean/07_tables.ipynb #1fb8d83d
 STANDARD, AWARE, UNIFORM = "standard", "basis-aware", "uniform tasks"
@@ -48,6 +48,8 @@ def _own(experiment: Experiment, settings: Settings) -> dict[str, Any]:
 
 
 def checked(preset: str, settings: Settings) -> dict[str, Any]:
+    if chosen := sorted(_parse(settings).keys() & {"tasks", "law", "degree", "curve", "motion", "layer_norm"}):
+        raise InputError(f"This study chooses {' and '.join(chosen)} for each network. Leave that out.")
     return {name: value for each in _EXPERIMENTS for name, value in each.config(preset, _own(each, settings))}
 
 

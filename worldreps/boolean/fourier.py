@@ -65,7 +65,7 @@ class Polynomial(NamedTuple):
         return len(self.sets[-1])
 
     def __call__(self, points: ArrayLike) -> np.ndarray:
-        return _parities(np.asarray(points), self.sets) @ self.coefficients
+        return _parities(check_points(np.atleast_2d(points)), self.sets) @ self.coefficients
 
     def __repr__(self) -> str:
         terms = [

@@ -17,6 +17,7 @@ from torch.nn import functional as F
 from .._blocks import Attention, Block, sites_of
 from .._experiment import Experiment, Trainable
 from ._layers import MixedRecipe, mixed
+from ..errors import check_name
 from ..model import Edits, Tapped
 
 # %% ../../nbs/api/59_boolean/06_physics.ipynb #d4ba4594
@@ -27,6 +28,8 @@ def simulate(
     motion: Literal["parabolic", "collision"], count: int, generator: Generator, shifted: bool = False
 ) -> Tensor:
     """Frames (count, 16, numbers): x, y and the radius of a thrown ball, or two discs' places and radii."""
+
+    check_name("motion", motion, ["parabolic", "collision"])
 
     def between(low: float, high: float, columns: int = 1) -> Tensor:
         return low + (high - low) * torch.rand(count, 1, columns, generator=generator)

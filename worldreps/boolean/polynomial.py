@@ -25,6 +25,7 @@ class Config(MixedRecipe):
     """Some random curves of one kind, and an MLP for each."""
 
     curve: Literal["linear", "quadratic", "cubic", "kink", "sine"] = Field("cubic", description="what is fitted")
+    optimizer: Literal["adamw"] = Field("adamw", description="the others cannot take many networks at once")
     curves: int = Field(20, ge=1, le=1000, description="how many")
     points: int = Field(1024, ge=2, le=10**6, description="to train on")
     width: int = Field(64, ge=4, le=4096, description="of the two hidden layers")

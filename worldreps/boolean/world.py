@@ -14,7 +14,7 @@ from numpy.random import Generator
 from numpy.typing import ArrayLike
 from scipy.optimize import linear_sum_assignment
 
-from ..analysis import _matrix
+from ..analysis import _correlations, _matrix
 from .fourier import check_bits, check_points, cube, degree, simplest, walsh
 from ..errors import InputError
 
@@ -27,10 +27,15 @@ def bijections(bits: int) -> np.ndarray:
 
 def head(tasks: ArrayLike, shuffles: ArrayLike) -> np.ndarray:
     """The tasks' tables, as functions of a representation's bits: (tasks..., shuffles..., points)."""
-    tables, order = np.asarray(tasks), np.asarray(shuffles)
-    if not order.ndim or tables.shape[-1:] != order.shape[-1:] or (np.sort(order) != np.arange(order.shape[-1])).any():
+    tables = np.asarray(tasks)
+    return tables[..., _checked(shuffles, tables.shape[-1:]).argsort(-1)]
+
+
+def _checked(shuffles: ArrayLike, points: tuple[int, ...]) -> np.ndarray:
+    order = np.asarray(shuffles)
+    if not order.ndim or order.shape[-1:] != points or (np.sort(order) != np.arange(order.shape[-1])).any():
         raise InputError("A representation must be a shuffle of the row numbers 0, 1, ... of the tasks' tables.")
-    return tables[..., order.argsort(-1)]
+    return order
 
 
 def is_world_model(representation: ArrayLike) -> np.ndarray:
@@ -44,13 +49,10 @@ def is_world_model(representation: ArrayLike) -> np.ndarray:
 
 def matching(representation: ArrayLike, latents: ArrayLike) -> float:
     """The same question by degrees: the mean |correlation| of units with latents, under their best pairing."""
-    units, truth = (
-        x - x.mean(0) for x in (_matrix(representation, "representation", 2), _matrix(latents, "latents", 2))
-    )
+    units, truth = _matrix(representation, "representation", 2), _matrix(latents, "latents", 2)
     if units.shape != truth.shape:
         raise InputError(f"The representation's shape is {units.shape}, and the latents' is {truth.shape}.")
-    scale = np.outer(np.linalg.norm(units, axis=0), np.linalg.norm(truth, axis=0))
-    alike = np.divide(abs(units.T @ truth), scale, out=np.zeros_like(scale), where=scale > 0)
+    alike = abs(_correlations(units, truth))
     return float(alike[linear_sum_assignment(alike, maximize=True)].mean())
 
 # %% ../../nbs/api/59_boolean/01_world.ipynb #2c5c78c0
@@ -73,7 +75,7 @@ class World:
 
     def representation_degree(self, shuffles: ArrayLike) -> np.ndarray:
         """The sum of the degrees of each representation's bits."""
-        bits = self.latents[np.asarray(shuffles)].swapaxes(-1, -2)
+        bits = self.latents[_checked(shuffles, self.latents.shape[:1])].swapaxes(-1, -2)
         distinct, which = np.unique(bits.reshape(-1, bits.shape[-1]), axis=0, return_inverse=True)
         return self.flat_degree(distinct)[which].reshape(bits.shape[:-1]).sum(-1)
 

@@ -13,7 +13,19 @@ import pandas as pd
 from .._ledger import Trial
 from .._results import RUNS, Lab, Study
 from .._rules import Rulebook, Tables, rows_of
-from ._tables import CUED, DYNAMICS, FREE, MEASURES, TIME, UNSCALED, USUAL, VARIANTS, of_role, steps
+from worldreps.evidence._tables import (
+    CUED,
+    DYNAMICS,
+    FREE,
+    MEASURES,
+    TIME,
+    UNSCALED,
+    USUAL,
+    VARIANTS,
+    of_role,
+    slow,
+    steps,
+)
 from .runs import _EVIDENCE
 
 # %% ../../nbs/api/58_evidence/08_study.ipynb #2471bd2c
@@ -22,6 +34,11 @@ CLAIMS = Rulebook()
 
 def _rows(tables: Tables, seed: int, role: str) -> pd.DataFrame:
     return of_role(rows_of(tables, MEASURES, seed), role)
+
+
+def _beside(rows: pd.DataFrame, untrained: str = "untrained", averaged: str = "averaged") -> dict[str, float]:
+    """The two standing controls, for the networks that a claim's number is about."""
+    return {"untrained": rows[untrained].mean(), "time-averaged input": rows[averaged].mean()}
 
 
 @CLAIMS.add(
@@ -36,7 +53,7 @@ def _rows(tables: Tables, seed: int, role: str) -> pd.DataFrame:
 def _abstraction(tables: Tables, seed: int) -> Trial:
     rows = _rows(tables, seed, "tasks").set_index("tasks")
     many, few = rows.ood[24], rows.ood[2]
-    return Trial(many, few, bool(many >= 0.9 and many - max(few, rows.untrained[24]) >= 0.02))
+    return Trial(many, few, bool(many >= 0.9 and many - max(few, rows.untrained[24]) >= 0.02), _beside(rows.loc[[24]]))
 
 
 @CLAIMS.add(
@@ -51,7 +68,8 @@ def _abstraction(tables: Tables, seed: int) -> Trial:
 def _spanning(tables: Tables, seed: int) -> Trial:
     rows = _rows(tables, seed, "latents")
     lowest, few = rows.ood[rows.tasks >= rows.latents].min(), rows[rows.tasks < rows.latents]
-    return Trial(lowest, few.rest.max(), bool(min(lowest, few.span.min()) >= 0.7 and few.rest.max() <= 0.3))
+    holds = bool(min(lowest, few.span.min()) >= 0.7 and few.rest.max() <= 0.3)
+    return Trial(lowest, few.rest.max(), holds, _beside(rows[rows.ood == lowest]))
 
 
 @CLAIMS.add(
@@ -64,8 +82,9 @@ def _spanning(tables: Tables, seed: int) -> Trial:
     control="after σ = 0.1",
 )
 def _noise(tables: Tables, seed: int) -> Trial:
-    r2 = _rows(tables, seed, "noise").groupby("sigma").ood.mean()
-    return Trial(r2[0.4], r2[0.1], bool(r2[0.4] - r2[0.1] >= 0.02))
+    rows = _rows(tables, seed, "noise")
+    r2 = rows.groupby("sigma").ood.mean()
+    return Trial(r2[0.4], r2[0.1], bool(r2[0.4] - r2[0.1] >= 0.02), _beside(rows))
 
 
 @CLAIMS.add(
@@ -77,8 +96,9 @@ def _noise(tables: Tables, seed: int) -> Trial:
     control="with 16",
 )
 def _width(tables: Tables, seed: int) -> Trial:
-    r2 = _rows(tables, seed, "width").set_index("width").ood
-    return Trial(r2[64], r2[16], bool(r2[64] > r2[32] > r2[16] and r2[64] - r2[16] >= 0.35))
+    rows = _rows(tables, seed, "width").set_index("width")
+    r2 = rows.ood
+    return Trial(r2[64], r2[16], bool(r2[64] > r2[32] > r2[16] and r2[64] - r2[16] >= 0.35), _beside(rows.loc[[64]]))
 
 
 @CLAIMS.add(
@@ -87,30 +107,32 @@ def _width(tables: Tables, seed: int) -> Trial:
     rule="Each of the ten variants has an r² of at least 0.8, and above its untrained network's.",
     published="no loss",
     measured="the lowest r²",
-    control="that variant, untrained",
+    control="the usual network",
 )
 def _robust(tables: Tables, seed: int) -> Trial:
     rows = rows_of(tables, MEASURES, seed)
     rows = rows[rows.role.isin(set(VARIANTS) - {USUAL, CUED, UNSCALED})].sort_values("ood")
-    return Trial(
-        rows.ood.iloc[0], rows.untrained.iloc[0], bool(((rows.ood >= 0.8) & (rows.ood > rows.untrained)).all())
-    )
+    holds = bool(((rows.ood >= 0.8) & (rows.ood > rows.untrained)).all())
+    return Trial(rows.ood.iloc[0], _rows(tables, seed, USUAL).ood.item(), holds, _beside(rows[:1]))
 
 # %% ../../nbs/api/58_evidence/08_study.ipynb #2663fd77
 @CLAIMS.add(
     "many-tasks-orthogonalise",
     says="The latents' directions become orthogonal for N ≫ D, soonest in the Transformer.",
     rule="In four dimensions, take the mean |cosine| between the directions in which the latents move the state. With "
-    "64 tasks it is at most 0.2 in both networks, and lower in the RNN than with four. With four, the Transformer's is "
-    "lower than the RNN's.",
+    "64 tasks, both networks' is at most 1.5 times that of random vectors, and the RNN's is lower than untrained and "
+    "than with four tasks. With four, the Transformer's is lower than the RNN's.",
     published="90° for N ≫ D; the Transformer at N = D",
     measured="the RNN's |cosine| with 64 tasks",
     control="with four",
 )
 def _orthogonal(tables: Tables, seed: int) -> Trial:
-    cosine = _rows(tables, seed, "angles").set_index(["network", "tasks"]).encoding
+    rows = _rows(tables, seed, "angles").set_index(["network", "tasks"])
+    cosine, chance = rows.encoding, rows.chance.mean()
+    beside = _beside(rows.loc[[("leaky", 64)]], "encoding_untrained", "encoding_averaged") | {"random vectors": chance}
     many, few = cosine["leaky", 64], cosine["leaky", 4]
-    return Trial(many, few, bool(cosine[:, 64].max() <= 0.2 and max(many, cosine["transformer", 4]) < few))
+    square = cosine[:, 64].max() <= 1.5 * chance and many < min(few, beside["untrained"])
+    return Trial(many, few, bool(square and cosine["transformer", 4] < few), beside)
 
 
 @CLAIMS.add(
@@ -124,14 +146,15 @@ def _orthogonal(tables: Tables, seed: int) -> Trial:
 def _ideal(tables: Tables, seed: int) -> Trial:
     rows = of_role(rows_of(tables, TIME, seed), FREE)
     gap, untrained = (abs(rows[name] - rows.ideal).mean() for name in ("ood", "untrained"))
-    return Trial(gap, untrained, bool(gap <= 0.05))
+    return Trial(gap, untrained, bool(gap <= 0.05), {"time-averaged input": abs(rows.averaged - rows.ideal).mean()})
 
 
 @CLAIMS.add(
     "continuous-attractor",
     says="The RNN holds its estimate on a two-dimensional attractor.",
-    rule="The search finds at least ten distinct slow points. At half of them or more, exactly two eigenvalues are "
-    "within 0.1 of 0, which is a memory of ten steps.",
+    rule="The search finds at least ten distinct slow points, which move in a step by under a twentieth of the states' "
+    "spread. At half of them or more, exactly two eigenvalues are within 0.1 of 0, which is a memory of ten steps. "
+    "That share is above the untrained network's.",
     published="two eigenvalues near 0",
     measured="the share with exactly two",
     control="untrained",
@@ -140,10 +163,11 @@ def _attractor(tables: Tables, seed: int) -> Trial:
     rows = rows_of(tables, DYNAMICS, seed)
     if "speed" not in rows:  # the network was changed to one that is not an RNN
         return Trial(float("nan"), float("nan"), None)
-    points = rows.dropna(subset="speed")
-    two = ((points.lambda2 <= 0.1) & (points.lambda3 > 0.1)).groupby(points.network)
-    share = two.mean()
-    return Trial(share["trained"], share["untrained"], bool(two.size()["trained"] >= 10 and share["trained"] >= 0.5))
+    points = slow(rows)
+    two = (points.lambda2 <= 0.1) & (points.lambda3 > 0.1)
+    trained, untrained = (two[points.network == name] for name in ("trained", "untrained"))
+    share, control = (part.sum() / max(len(part), 1) for part in (trained, untrained))
+    return Trial(share, control, bool(len(trained) >= 10 and share >= 0.5 and share > control))
 
 
 @CLAIMS.add(
@@ -192,8 +216,8 @@ _CAPTIONS = {
     "dynamics": (
         "In time, and at rest",
         "a: a new probe at each step. b: the usual network of the first seed, with each trial coloured by its latents "
-        "and ending in a dot. Slow points are where a search for fixed points ends, and the table has their speeds. "
-        "c: a direction with |λ| near 0 keeps what it is given.",
+        "and ending in a dot. A slow point moves in a step by under a twentieth of the states' spread. c: a direction "
+        "with |λ| near 0 keeps what it is given.",
         "time dynamics",
     ),
     "variants": (

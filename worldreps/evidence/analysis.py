@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from scipy.special import beta
 from sklearn.cluster import DBSCAN
 
-from ..analysis import _matrix, _ridge, _same_rows, _standardised
+from ..analysis import _correlations, _matrix, _ridge, _same_rows, _standardised
 from ..errors import InputError
 from .networks import Network, Recurrent
 from .theory import r_squared
@@ -89,10 +89,7 @@ def sparseness(responses: ArrayLike) -> np.ndarray:
 
 def selectivity(responses: ArrayLike, latents: ArrayLike) -> np.ndarray:
     """Each unit's correlation with each latent: (units, latents). It is 0 for a unit that never changes."""
-    x, y = (values - values[0] for values in _pair(responses, latents))
-    x, y = x - x.mean(0), y - y.mean(0)
-    scale = np.outer(np.linalg.norm(x, axis=0), np.linalg.norm(y, axis=0))
-    return np.divide(x.T @ y, scale, out=np.zeros_like(scale), where=scale > 0)
+    return _correlations(*_pair(responses, latents))
 
 # %% ../../nbs/api/58_evidence/05_analysis.ipynb #a71a8045
 class FixedPoints(NamedTuple):

@@ -15,7 +15,8 @@ from torch import Generator, Tensor, nn
 from torch.nn import functional as F
 
 from .._experiment import Experiment, ExperimentRun, Trainable
-from ..config import Settings, _changed
+from ..config import Settings, _changed, _parse
+from ..errors import check_name
 from .config import PRESETS, Config
 from .networks import Network
 from .world import Trials, World
@@ -61,6 +62,8 @@ class EvidenceRun(ExperimentRun[Config]):
 
     def trials(self, settings: Settings = (), at: np.ndarray | None = None, seed: int = 0) -> Trials:
         """Test trials, with independent latents and noise of `test_sigma`, unless `settings` change those."""
+        for name in _parse(settings):
+            check_name("setting of a trial", name, ["sigma", "noise", "correlation", "duration", "test_rows"])
         usual = self.config.model_dump() | {"sigma": self.config.test_sigma, "correlation": 0}
         config, points = _changed(Config, usual, settings), None if at is None else torch.tensor(at).float()
         return self.world.trials(

@@ -15,10 +15,12 @@ from scipy.special import log_expit, log_ndtr, ndtri_exp
 from ..errors import InputError
 
 # %% ../../nbs/api/58_evidence/00_theory.ipynb #455f8453
-def _checked(normals: ArrayLike, sigma: float, steps: int) -> np.ndarray:
+def _checked(normals: ArrayLike, offsets: ArrayLike, sigma: float, steps: int) -> np.ndarray:
     planes = np.asarray(normals, dtype=np.float64)
     if planes.ndim != 2 or not planes.size or not np.allclose(np.linalg.norm(planes, axis=1), 1):
         raise InputError("normals must have a row for each boundary, and each row must have length 1.")
+    if np.shape(offsets) not in ((), planes.shape[:1]):
+        raise InputError(f"There must be one offset, or one for each of the {len(planes)} boundaries.")
     if not (0 < sigma < np.inf and steps >= 1):
         raise InputError(f"sigma={sigma} and {steps} steps are impossible. An observer needs some noise and a sample.")
     return planes
@@ -27,7 +29,7 @@ def _checked(normals: ArrayLike, sigma: float, steps: int) -> np.ndarray:
 def ideal_observer(evidence: ArrayLike, normals: ArrayLike, sigma: float, offsets: ArrayLike = 0.0) -> np.ndarray:
     """The log-odds (..., boundaries) of each boundary's positive side, given evidence (..., steps, latents)."""
     samples = np.atleast_2d(np.asarray(evidence, dtype=np.float64))
-    planes = _checked(normals, sigma, steps := samples.shape[-2])
+    planes = _checked(normals, offsets, sigma, steps := samples.shape[-2])
     if samples.shape[-1] != planes.shape[1]:
         raise InputError(f"The evidence has {samples.shape[-1]} latents, and the normals have {planes.shape[1]}.")
     z = (samples.mean(-2) @ planes.T - np.asarray(offsets)) * np.sqrt(steps) / sigma
@@ -62,7 +64,7 @@ def trilaterate(
     log_odds: ArrayLike, normals: ArrayLike, sigma: float, steps: int, offsets: ArrayLike = 0.0, partial: bool = False
 ) -> Located:
     """The mean of the evidence, from the answers alone. Boundaries that do not span are refused, unless `partial`."""
-    planes, odds = _checked(normals, sigma, steps), np.atleast_1d(np.asarray(log_odds, dtype=np.float64))
+    planes, odds = _checked(normals, offsets, sigma, steps), np.atleast_1d(np.asarray(log_odds, dtype=np.float64))
     if odds.shape[-1] != len(planes) or not np.isfinite(odds).all():
         raise InputError(f"There must be finite log-odds for each of the {len(planes)} boundaries.")
     span = span_of(planes)[0]
@@ -77,6 +79,8 @@ def trilaterate(
 # %% ../../nbs/api/58_evidence/00_theory.ipynb #44adf89b
 def r_squared(estimates: ArrayLike, latents: ArrayLike) -> float:
     """One less the mean squared error, over the variance of the whole cube."""
+    if np.shape(estimates) != np.shape(latents):
+        raise InputError(f"The estimates have the shape {np.shape(estimates)}, and the latents {np.shape(latents)}.")
     return float(1 - 12 * np.square(np.asarray(estimates) - np.asarray(latents)).mean())
 
 

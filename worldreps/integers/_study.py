@@ -96,6 +96,6 @@ _MORE_SHOTS = replace(
     about="The same models, taught predecessor from three times the examples.",
     steps=_more_shots,
     figures=(),
-    claims={"related-task-transfers": (_CLAIM._replace(says=_CLAIM.says.replace("20", "60")), _RULE)},
+    claims={"related-task-transfers": (_CLAIM._replace(says=_CLAIM.says.replace("20", "60"), published=""), _RULE)},
 )
 STUDIES = [_MAIN, with_mlp(_MAIN), _MORE_SHOTS]

@@ -57,7 +57,7 @@ PERMUTATIONS = SymbolicWorld(
     size=len,
     properties=lambda p: {name: statistic(name, p) for name in STATISTICS},
     sizes=range(2, 100),
-    plentiful=5,
+    plentiful=6,
     presets=_PRESETS,
 )
 

@@ -68,7 +68,7 @@ _CAPTIONS = {
     "probes": (
         "What can be decoded",
         "A line is the mean over seeds, and a dot is one seed. The probe reads the state at the end of the input, "
-        "before any task is named. Its objects were never trained on, and its targets are standardised within "
+        "before any task is named. No training question was about its objects, and its targets are standardised within "
         "each size. An implied target is a linear function of trained ones.",
         "probes accuracy",
     ),
@@ -105,7 +105,7 @@ def follow_up(
                 listed += model_steps(job, runs, step.role)
         return listed
 
-    claims = Rulebook(main.claims).only("probe-rises-with-tasks", "length-generalisation")
+    claims = Rulebook(main.claims).only("probe-rises-with-tasks", "length-generalisation").ours()
     return replace(main, name=f"{main.name}-{name}", about=about, steps=steps, figures=(), claims=claims)
 
 

@@ -79,10 +79,13 @@ def lengths(table: pd.DataFrame) -> Figure:
     for colour, (count, rows) in zip(COLOURS, table.groupby("count")):
         by_seed(curves, rows, "size", "accuracy", f"{count} task{'s' * (count > 1)}", color=colour)
         curves.plot(rows.groupby("size").majority.mean(), color=colour, linestyle=":", linewidth=1)
+    by_seed(curves, table.dropna(subset="untrained"), "size", "untrained", "untrained", **CONTROL)
     curves.plot([], color="black", linestyle=":", linewidth=1, label="their majority answers")
     longest = table["size"][table.beyond == 0].max()
     curves.axvspan(longest + 0.5, table["size"].max() + 0.3, color="#EEEEEE", zorder=0, label="longer than in training")
-    curves.set(title="Mean over a model's tasks", xlabel="size of the input", ylabel="exact accuracy", ylim=(0, 1.03))
+    curves.set(
+        title="Mean over a model's tasks", xlabel="size of the input", ylabel="exact accuracy", ylim=(-0.02, 1.03)
+    )
     curves.locator_params("x", integer=True)
     curves.legend(frameon=False, fontsize=8)
 

@@ -26,7 +26,7 @@ from ._learning import batches, loss
 from .config import Config
 from .model import Network
 from .questions import Numbers, SymbolicWorld, draw, majority, sizes_of, specimens
-from .runs import SymbolicJob, SymbolicRun, plan, plan_lessons
+from .runs import SymbolicJob, SymbolicRun, get_world, plan, plan_lessons
 from .text import Text
 from ..training import Stepper
 
@@ -120,7 +120,8 @@ def _lengths(world: SymbolicWorld, step: Step) -> Iterator[dict[str, Any]]:
         for size in range(sizes_of(world, config, "test")[0], config.longest_test + 1):
             questions, guess = _exam(world, config, task, size)
             where = {"task": task, "size": size, "beyond": max(size - config.longest, 0)}
-            yield who(step) | where | {"accuracy": run.accuracy(questions), "majority": guess}
+            untrained = run.accuracy(questions, step=0) if len(run.tasks) == 1 else np.nan
+            yield who(step) | where | {"accuracy": run.accuracy(questions), "majority": guess, "untrained": untrained}
 
 
 @cache
@@ -132,7 +133,8 @@ def _exam(world: SymbolicWorld, config: Config, task: str, size: int) -> tuple[l
 def _scores(step: Step) -> Iterator[dict[str, Any]]:
     metrics = Stored(step.folder).metrics
     for task, score in metrics["scores"].items():
-        yield who(step) | {"task": task, "accuracy": score, "majority": metrics["baselines"][task]}
+        if task not in get_world(step.parameters["world"]).memorised:  # its score is not on held-out questions
+            yield who(step) | {"task": task, "accuracy": score, "majority": metrics["baselines"][task]}
 
 
 def _lessons(step: Step) -> Iterator[dict[str, Any]]:

@@ -62,7 +62,7 @@ class SymbolicWorld:
                 f"Impossible sizes: {self.name} has sizes {self.sizes[0]} to {self.sizes[-1]}, and longest must be at "
                 f"least {self.plentiful}, so that some objects can be held out."
             )
-        return config, _changed(FewShot, usual[1].model_dump(), after)
+        return config, _changed(FewShot, usual[1].model_dump() | {"device": config.device}, after)
 
     def __repr__(self) -> str:
         return f"SymbolicWorld({self.name}: {', '.join(self.tasks)})"

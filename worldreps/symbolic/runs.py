@@ -18,7 +18,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from .._store import NotebookJob, Stored, Work, carry_out, check_seed, digest
+from .._store import NotebookJob, Stored, Work, carry_out, check_seed, seed_from
 from ..config import PREFIX, Settings, departures
 from ..errors import InputError, check_name
 from ._learning import Lesson, accuracy, batches, fit, to_batch
@@ -41,7 +41,7 @@ class SymbolicJob(NotebookJob):
 
     def seed_for(self, purpose: str) -> int:
         """A seed that differs for every purpose, job seed and combination of tasks."""
-        return int(digest([purpose, self.seed, self.tasks])[:15], 16)
+        return seed_from(purpose, self.seed, self.tasks)
 
 
 def get_world(name: str) -> SymbolicWorld:
@@ -105,6 +105,10 @@ def plan_lessons(parent: SymbolicJob, tasks: str | Iterable[str], scratch: bool 
     )
 
 # %% ../../nbs/api/55_symbolic/05_runs.ipynb #0b082ca5
+class _Stored(Config, extra="allow"):
+    """Settings, with any that only their own world knows."""
+
+
 class SymbolicRun(Stored):
     """A model pretrained in a symbolic world, read from its folder."""
 
@@ -112,7 +116,7 @@ class SymbolicRun(Stored):
 
     def __init__(self, folder: str | Path) -> None:
         super().__init__(folder)
-        self.config = Config(**{name: v for name, v in self.record["config"].items() if name in Config.model_fields})
+        self.config: Config = _Stored.model_validate(self.record["config"])
         self.tasks: list[str] = self.record["tasks"].split(",")
         self.text = Text(self.config, self.record["task_tokens"])
 
@@ -124,9 +128,11 @@ class SymbolicRun(Stored):
     def _last(self) -> Network:
         return self.model()
 
-    def accuracy(self, questions: Sequence[Question]) -> float:
-        """The share of the questions that the trained network answers exactly."""
-        return accuracy(self._last, to_batch(self.text, questions, torch.device("cpu")))
+    def accuracy(self, questions: Sequence[Question], step: int | None = None) -> float:
+        """The share of the questions that the network answers exactly, at a checkpoint or else at the end."""
+        return accuracy(
+            self._last if step is None else self.model(step), to_batch(self.text, questions, torch.device("cpu"))
+        )
 
     @torch.no_grad()
     def reply(self, question: Question) -> str:
@@ -144,6 +150,8 @@ class SymbolicRun(Stored):
         """The activation at each object's END token: (objects, features). Step 0 is the untrained network."""
         model, parts = self._last if step is None else self.model(step), []
         check_name("site", site, model.sites)
+        if not all(np.ndim(subject) == 1 for subject in objects):
+            raise InputError("Each object must be a tuple of whole numbers, such as (2, 3, 1) or (482,).")
         openings = self.text.pad([self.text.opening(world.size(subject), subject) for subject in objects])
         for tokens in torch.as_tensor(openings).split(256):
             x = model.run_with_cache(tokens)[1][site]
@@ -202,7 +210,7 @@ def few_shot(job: SymbolicJob, runs: str | Path | None = None, force: bool = Fal
     def do(folder: Path) -> tuple[pd.DataFrame, dict[str, Any]]:
         model, rows = pretrain(parent, runs).model(0 if job.parameters["scratch"] else None), []
         for task, repeat in product(job.tasks, range(job.lessons.repeats)):
-            lesson = Lesson(job.world, job.config, job.lessons, task, int(digest([task, repeat, job.seed])[:15], 16))
+            lesson = Lesson(job.world, job.config, job.lessons, task, seed_from(task, repeat, job.seed))
             known = {"task": task, "repeat": repeat, "majority": majority(job.world, job.config, lesson.questions)}
             rows += [known | lesson.teach(model, lr) for lr in (job.lessons.lr, job.lessons.second_lr)]
         table = pd.DataFrame(rows)
