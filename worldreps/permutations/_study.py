@@ -7,6 +7,7 @@ __all__ = ['SPECIALISTS', 'SYMMETRIES', 'ACROSS_POOLS', 'CLAIMS', 'STUDIES', 'st
 
 # %% ../../nbs/api/56_permutations/02_study.ipynb #8df0f4f1
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import combinations, groupby
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,7 @@ from worldreps.symbolic._tables import (
     model_steps,
     sizes_for,
     targets_of,
+    who,
     within_size,
 )
 from ..symbolic.questions import Numbers
@@ -202,7 +204,7 @@ def alignment(specialists: pd.DataFrame, symmetries: pd.DataFrame, across: pd.Da
     by_seed(
         axes["b"], before, "place", "untrained", "correct, untrained", **CONTROL | {"linestyle": "none", "marker": "_"}
     )
-    axes["b"].set_xticks(range(len(relations)), (rows.relation + "\nby " + rows.by.str[:4] + ".").unique())
+    axes["b"].set_xticks(range(len(relations)), relations)
     axes["b"].set_title("b. One specialist's input is transformed")
 
     kinds = specialists.assign(place=1 - specialists.related)
@@ -222,11 +224,13 @@ def alignment(specialists: pd.DataFrame, symmetries: pd.DataFrame, across: pd.Da
 
 _ALIGNMENT = (
     "Which models are alike",
-    "Linear CKA between states at the end of the input, with each length's mean removed unless it says raw. a is "
-    "a mean over seeds, and elsewhere a dot is one seed. In b, the wrong transformation is the other of the inverse "
-    "and the complement.",
+    "Linear CKA between states at the end of the input, with each length's mean removed unless it says raw. a is a "
+    "mean over seeds, and elsewhere a dot is one seed. In b, the inverse is correct for the first two relations and "
+    "the complement is wrong. For the rest it is the other way round.",
     "specialists symmetries across_pools",
 )
+
+# %% ../../nbs/api/56_permutations/02_study.ipynb #bfe29a42
 _MAIN = Study(
     "permutations",
     "Models of 1 to 16 statistics from each of two pools, their few-shot lessons, and sixteen specialists.",
@@ -242,4 +246,21 @@ _LONGER = follow_up(
     "The models of sixteen tasks, with four times the steps. It asks whether they had only been trained too little.",
     lambda usual, count: {"steps": 4 * usual["steps"]} if count == 16 else {},
 )
-STUDIES = [_MAIN, with_mlp(_MAIN), _LONGER]
+
+
+def _gentler(preset: str, seed: int, settings: list[str], runs: Path) -> list[Step]:
+    lr = PERMUTATIONS.recipes(preset, settings)[1].lr
+    listed = steps(preset, seed, [*settings, f"finetune.lr={lr / 10:g}", f"finetune.second_lr={lr / 3:g}"], runs)
+    return [step for step in listed if step.role.startswith("pool") and who(step)["count"] in (1, 16)]
+
+
+_LOWER_RATE = replace(
+    _MAIN,
+    name="permutations-lower-rate",
+    about="The lessons of the models of one and of sixteen tasks, at a tenth of the rate, and at a third. The authors "
+    "find their rise at a rate so low that a model of one task stays far below the majority answer.",
+    steps=_gentler,
+    figures=(),
+    claims=CLAIMS.only("few-shot-rises-with-tasks").ours(),
+)
+STUDIES = [_MAIN, with_mlp(_MAIN), _LONGER, _LOWER_RATE]
