@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .._drawing import COLOURS, CONTROL, by_seed, lines, log_axis, page, tidy
-from ._tables import FREE, USUAL, VARIANTS, of_role, slow
+from ._tables import FAR, FREE, NEAR, USUAL, VARIANTS, of_role, slow
 
 # %% ../../nbs/api/58_evidence/07_figures.ipynb #7e6ec3d7
 _AVERAGED: dict[str, Any] = {"color": "black", "linestyle": ":", "linewidth": 1}
@@ -39,7 +39,8 @@ def abstraction(table: pd.DataFrame) -> Figure:
     rows = of_role(table, "tasks")
     by_seed(tasks, rows, "tasks", "ood", "out of distribution")
     by_seed(tasks, rows, "tasks", "id", "in distribution", color=COLOURS[5])
-    by_seed(tasks, rows, "tasks", "trilateration", "trilaterated from the outputs", color=COLOURS[2])
+    by_seed(tasks, rows, "tasks", "trilateration", "trilateration, exact", color=COLOURS[2])
+    by_seed(tasks, rows, "tasks", "trilateration_linear", "trilateration, one unit fitted", color=COLOURS[1])
     _controls(tasks, rows, "tasks")
     for ax, role, by, label in (networks, "networks", "network", "{}"), (latents, "latents", "latents", "D = {}"):
         lines(ax, rows := of_role(table, role), "tasks", "ood", by, label, control="untrained")
@@ -118,18 +119,23 @@ def dynamics(time: pd.DataFrame, table: pd.DataFrame) -> Figure:
     course.locator_params("x", integer=True)
     _finish(course, "a. The estimate sharpens", "samples seen")
 
-    table = table.reindex(columns=[*dict.fromkeys([*table, "speed", "spread", *(f"lambda{k}" for k in range(1, 7))])])
+    table = table.reindex(
+        columns=[*dict.fromkeys([*table, "search", "speed", "spread", *(f"lambda{k}" for k in range(1, 7))])]
+    )
     first = table[(table.seed == table.seed.min()) & (table.network == "trained")]
     for _, path in first.groupby("trial"):
         shade = (path.x1.iloc[0] + 0.5, 0.45, path.x2.iloc[0] + 0.5)
         space.plot(path.a, path.b, path.c, color=shade, linewidth=0.8, marker="o", markersize=3, markevery=[-1])
-    space.scatter(*slow(first)[["a", "b", "c"]].T.to_numpy(), color="black", marker="x", label="slow points")
+    for search, colour, marker in (FAR, "black", "x"), (NEAR, COLOURS[4], "+"):
+        points = slow(first[first.search == search])
+        space.scatter(points.a, points.b, points.c, color=colour, marker=marker, label=f"slow points: {search}")
     space.set(title="b. Forty noise-free trials", xlabel="PC 1", ylabel="PC 2", zlabel="PC 3")
+    space.set_box_aspect(None, zoom=0.88)
     space.legend(frameon=False, fontsize=8)
 
-    found = slow(table).groupby(["network", "seed"]).median().filter(like="lambda")
+    found = slow(table).groupby(["network", "search", "seed"]).median().filter(like="lambda")
     long = found.set_axis(range(1, 7), axis=1).melt(var_name="mode", ignore_index=False).reset_index()
-    by_seed(modes, long[long.network == "trained"], "mode", "value", "trained")
+    lines(modes, long[long.network == "trained"], "mode", "value", "search")
     by_seed(modes, long[long.network == "untrained"], "mode", "value", "untrained", **CONTROL)
     modes.set_ylim(0, None)
     _finish(

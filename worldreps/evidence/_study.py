@@ -16,8 +16,10 @@ from .._rules import Rulebook, Tables, rows_of
 from worldreps.evidence._tables import (
     CUED,
     DYNAMICS,
+    FAR,
     FREE,
     MEASURES,
+    NEAR,
     TIME,
     UNSCALED,
     USUAL,
@@ -160,10 +162,14 @@ def _ideal(tables: Tables, seed: int) -> Trial:
     control="untrained",
 )
 def _attractor(tables: Tables, seed: int) -> Trial:
+    return _attractor_by(FAR, tables, seed)
+
+
+def _attractor_by(search: str, tables: Tables, seed: int) -> Trial:
     rows = rows_of(tables, DYNAMICS, seed)
     if "speed" not in rows:  # the network was changed to one that is not an RNN
         return Trial(float("nan"), float("nan"), None)
-    points = slow(rows)
+    points = slow(rows[rows.search == search])
     two = (points.lambda2 <= 0.1) & (points.lambda3 > 0.1)
     trained, untrained = (two[points.network == name] for name in ("trained", "untrained"))
     share, control = (part.sum() / max(len(part), 1) for part in (trained, untrained))
@@ -192,6 +198,8 @@ _UNSCALED = CLAIMS["sparse-without-penalty"][0]._replace(
     says="The same, with the features left as the authors leave them."
 )
 CLAIMS["sparse-without-penalty-unscaled"] = _UNSCALED, partial(_sparse_in, UNSCALED)
+_NEAR = CLAIMS["continuous-attractor"][0]._replace(says="The attractor shows in a brief search from the trials' ends.")
+CLAIMS["attractor-near-trials"] = _NEAR._replace(published=""), partial(_attractor_by, NEAR)
 
 # %% ../../nbs/api/58_evidence/08_study.ipynb #b8066d0f
 _SOURCE = (
@@ -203,8 +211,9 @@ _CAPTIONS = {
         "When the state is abstract",
         "A line is the mean over seeds, and a dot is one seed. A linear probe reads the latents from the state at the "
         "decision, and is scored on a quadrant or half-space that it never saw. r² is against the whole cube's "
-        "variance, and axes stop at −1. A dashed line is the network of that colour before training. Trilateration "
-        "fits nothing: it takes the outputs for an ideal observer's.",
+        "variance, and axes stop at −1. A dashed line is the network of that colour before training. Exact "
+        "trilateration fits nothing: it takes the outputs for an ideal observer's. The other takes the log-odds for "
+        "distances, and fits their unit.",
         "measures",
     ),
     "geometry": (

@@ -104,12 +104,14 @@ class FixedPoints(NamedTuple):
             return 1 / abs(np.log(abs(1 + self.eigenvalues)))
 
 
-def fixed_points(network: Network, held: torch.Tensor, visited: ArrayLike, steps: int = 10_000) -> FixedPoints:
-    """Search with the input `held`, from 128 of the `visited` states, each pushed by up to 6 in every unit."""
+def fixed_points(
+    network: Network, held: torch.Tensor, visited: ArrayLike, steps: int = 10_000, push: float = 6
+) -> FixedPoints:
+    """Search with the input `held`, from 128 of the `visited` states, each moved by up to `push` in every unit."""
     if not isinstance(rnn := network.body, Recurrent):
         raise InputError("Only the leaky and the non-leaky RNN have fixed points of their state alone.")
     rng, known, drive = np.random.default_rng(0), np.asarray(visited), rnn.inward(held).detach()
-    starts = known[rng.integers(len(known), size=128)] + rng.uniform(0, 6, (128, known.shape[1]))
+    starts = known[rng.integers(len(known), size=128)] + rng.uniform(0, push, (128, known.shape[1]))
     r = torch.tensor(starts, dtype=torch.float32, requires_grad=True)
     optimizer = torch.optim.Adam([r], 0.01)
     with torch.enable_grad():
