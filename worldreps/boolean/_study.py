@@ -167,8 +167,7 @@ _CAPTIONS = {
     ),
     "identification": (
         "Finding the latents",
-        "A line is the mean over seeds, and a dot is one seed. An error of 0.25 is no knowledge. The untrained network "
-        "is a little better than that, since one latent is seen directly.",
+        "A line is the mean over seeds, and a dot is one seed. An error of 0.25 is no knowledge.",
         "identification",
     ),
     "polynomials": (

@@ -142,6 +142,8 @@ def _draw_shift(ax: Axes, table: pd.DataFrame) -> None:
         ax.plot(rows.latents, rows.flat, "o-", color=colour, label=f"flat, r = {radius}")
     ax.plot(last.groupby("latents").shared.max(), "o-", color=COLOURS[0], label="through the latents")
     ax.plot(first.groupby("latents").flat.max(), label="flat, for the first latent", **CONTROL)
+    ax.set_yscale("symlog")
+    ax.set_ylim(-0.2, 5000)
     ax.set(title="Z5. Far from the data", xlabel="latents", ylabel="mean squared error on the cube", xticks=range(4, 9))
     ax.legend(frameon=False, fontsize=8)
 

@@ -130,7 +130,7 @@ def dynamics(time: pd.DataFrame, table: pd.DataFrame) -> Figure:
         points = slow(first[first.search == search])
         space.scatter(points.a, points.b, points.c, color=colour, marker=marker, label=f"slow points: {search}")
     space.set(title="b. Forty noise-free trials", xlabel="PC 1", ylabel="PC 2", zlabel="PC 3")
-    space.set_box_aspect(None, zoom=0.88)
+    figure.set_layout_engine("constrained", wspace=0.1)  # a 3D axis makes no room for its own label
     space.legend(frameon=False, fontsize=8)
 
     found = slow(table).groupby(["network", "search", "seed"]).median().filter(like="lambda")
