@@ -7,12 +7,12 @@ from itertools import combinations, product
 import pandas as pd
 import pytest
 
-from worldreps import _atlantis_claims, _claims
-from worldreps._atlantis_tables import RECIPES
-from worldreps._beyond_tables import BARELY_TOLD, HIGHER_RATE, REMEDIES, SHOWN, TOLD, UNTOLD
 from worldreps._ledger import COLUMNS, Claim, Trial, enter, row, update_ledger
 from worldreps._results import Results, Study, Table, read_table
 from worldreps._sweep import Step
+from worldreps.cities import _atlantis_claims, _claims
+from worldreps.cities._atlantis_tables import RECIPES
+from worldreps.cities._beyond_tables import BARELY_TOLD, HIGHER_RATE, REMEDIES, SHOWN, TOLD, UNTOLD
 from worldreps.errors import InputError
 from worldreps.similarity import MEASURES
 
@@ -196,7 +196,7 @@ def test_a_table_is_made_again_only_if_its_runs_or_its_file_changed_or_its_code_
         step.folder.mkdir()
         (step.folder / "complete").touch()
     assert [version(), version()] == [1, 2]
-    reduce.__module__ = "worldreps._tables"
+    reduce.__module__ = "worldreps.cities._tables"
     assert [version(), version()] == [3, 3]
     os.utime(results.steps[0].folder / "complete", (0, 0))  # as after --force
     assert [version(), version()] == [4, 4]

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from worldreps import _fused, _kernels, model
-from worldreps._baselines import qwen2_loss, qwen2_name, to_qwen2
 from worldreps._loss import Batch, _can_compile, choose_loss, fused_loss, make_tree, plain_loss, tree_loss
 from worldreps.analysis import representations
+from worldreps.bench._baselines import qwen2_loss, qwen2_name, to_qwen2
 from worldreps.errors import InputError
 from worldreps.job import plan
 from worldreps.model import Architecture, Decoder

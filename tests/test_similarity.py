@@ -19,8 +19,8 @@ from sklearn.metrics import r2_score
 from sklearn.model_selection import GroupKFold, cross_val_predict
 from sklearn.neighbors import kneighbors_graph
 
-from worldreps._baselines import to_qwen2
 from worldreps.analysis import cka
+from worldreps.bench._baselines import to_qwen2
 from worldreps.errors import InputError
 from worldreps.inspection import answer_gradients, intrinsic_dimension, outside_subspace, probe_sites
 from worldreps.model import Architecture, Decoder

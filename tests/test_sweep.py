@@ -14,11 +14,11 @@ import pytest
 from processes import BIN, alive, assert_they_end, finish, start, wait_for
 from test_training import arrays
 
-from worldreps._city_steps import pretraining_step
 from worldreps._store import is_complete
 from worldreps._studies import dry_run, open_results
 from worldreps._sweep import Step, run_steps
 from worldreps._workers import Seat, connect, seat, share
+from worldreps.cities._steps import pretraining_step
 from worldreps.job import plan
 from worldreps.pretraining import pretrain
 from worldreps.store import Run
