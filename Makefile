@@ -1,5 +1,7 @@
 # Every target makes .venv first if it is missing or out of date.
 PYTHON ?= python3
+# Options for JupyterLab, as in: make lab LAB=--no-browser
+LAB ?=
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
@@ -17,7 +19,7 @@ models: .venv/.base
 test: lint
 	$(BIN)/python tests/check_notebooks.py
 	OMP_NUM_THREADS=1 MPLBACKEND=Agg $(BIN)/nbdev_test --n_workers 2
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-full: .venv/.dev
 	$(BIN)/pytest -m full
@@ -36,7 +38,7 @@ bench: .venv/.dev
 	$(BIN)/worldreps bench --reports reports/benchmarks
 
 lab: .venv/.lab
-	$(BIN)/jupyter lab nbs/index.ipynb
+	WORLDREPS_RUNS="$${WORLDREPS_RUNS:-$(CURDIR)/runs}" $(BIN)/jupyter lab nbs/guide/explorer.ipynb $(LAB)
 
 hooks: .venv/.dev
 	$(BIN)/nbdev_install_hooks

@@ -13,11 +13,12 @@ from torch.nn import functional as F
 from worldreps import _fused, _kernels, model
 from worldreps._loss import Batch, _can_compile, choose_loss, fused_loss, make_tree, plain_loss, tree_loss
 from worldreps.analysis import representations
-from worldreps.bench._baselines import qwen2_loss, qwen2_name, to_qwen2
+from worldreps.bench._baselines import qwen2_loss
 from worldreps.errors import InputError
 from worldreps.job import plan
 from worldreps.model import Architecture, Decoder
 from worldreps.pretraining import Experiment
+from worldreps.qwen2 import _qwen2_name, to_qwen2
 
 needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")
 TINY = Architecture(vocabulary=20, layers=2, width=32, heads=2, mlp=24, rope_base=100)
@@ -73,7 +74,7 @@ def test_the_fast_loss_and_gradients_equal_qwen2s_on_the_papers_batch(paper, ker
     ours = loss(paper.model, batch)
     theirs = twin(batch.tokens, batch.tokens != 0, labels=batch.tokens.masked_fill(batch.tokens == 0, -100)).loss
     assert abs(ours - theirs) < 1e-4
-    assert_close({qwen2_name(n): g for n, g in gradients(ours, paper.model).items()}, gradients(theirs, twin))
+    assert_close({_qwen2_name(n): g for n, g in gradients(ours, paper.model).items()}, gradients(theirs, twin))
 
 
 def ragged(rows, length, letters, seed):

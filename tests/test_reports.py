@@ -91,30 +91,24 @@ def test_the_shipped_models_are_under_10_mb():
 
 
 @pytest.mark.full
-def test_the_3d_page_works_offline_and_its_menu_changes_the_picture(tmp_path):
-    from playwright.sync_api import sync_playwright
-
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("there is no chromium on PATH")
+def test_the_3d_page_works_offline_and_its_menu_changes_the_picture(chromium, tmp_path):
     folder = ROOT / "reports/pretraining/laptop"
     cities = read_table(folder / "cities.csv").assign(name="</script><script>window.ran = 1</script>")
     (tmp_path / "views.html").write_text(page(views(read_table(folder / "single_points.csv"), cities, "")), "utf-8")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=["--enable-unsafe-swiftshader"])
-        tab, trouble = browser.new_page(offline=True), []
-        tab.set_default_timeout(120_000)
-        tab.on("pageerror", lambda error: trouble.append(error))
-        tab.on("request", lambda request: request.url.startswith("http") and trouble.append(request.url))
-        tab.goto((tmp_path / "views.html").as_uri())
+    tab, trouble = chromium.new_page(offline=True), []
+    tab.set_default_timeout(120_000)
+    tab.on("pageerror", lambda error: trouble.append(error))
+    tab.on("request", lambda request: request.url.startswith("http") and trouble.append(request.url))
+    tab.goto((tmp_path / "views.html").as_uri())
 
-        def coloured():
-            pixels = np.asarray(Image.open(io.BytesIO(tab.locator("#scene2 canvas").screenshot())).convert("RGB"))
-            return np.ptp(pixels, axis=-1) > 100
+    def coloured():
+        pixels = np.asarray(Image.open(io.BytesIO(tab.locator("#scene2 canvas").screenshot())).convert("RGB"))
+        return np.ptp(pixels, axis=-1) > 100
 
-        before = coloured()
-        tab.locator(".updatemenu-header").click()
-        tab.locator(".updatemenu-dropdown-button", has_text="inside").click()
-        tab.locator(".updatemenu-dropdown-button").first.wait_for(state="detached")
-        after = coloured()
-        assert before.sum() > 500 and (before != after).sum() > 500
-        assert not trouble and tab.evaluate("window.ran") is None
+    before = coloured()
+    tab.locator(".updatemenu-header").click()
+    tab.locator(".updatemenu-dropdown-button", has_text="inside").click()
+    tab.locator(".updatemenu-dropdown-button").first.wait_for(state="detached")
+    after = coloured()
+    assert before.sum() > 500 and (before != after).sum() > 500
+    assert not trouble and tab.evaluate("window.ran") is None

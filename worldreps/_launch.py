@@ -52,7 +52,7 @@ def check_parameters(cells: Iterable[str], known: str) -> None:
     for name in re.findall(r"^(?!PAPERMILL_)(\w+) = ", injected, re.MULTILINE):
         check_name("parameter", name, known.split())
 
-# %% ../nbs/api/34_launch.ipynb #8b472eee
+# %% ../nbs/api/34_launch.ipynb #9417ddc3
 def find_notebook(name: str) -> Path:
     """A notebook that comes with the package, such as "experiments/pretrain"."""
     return shipped(f"nbs/{name}.ipynb")
@@ -64,12 +64,19 @@ def execute(
     target: Path,
     environment: Mapping[str, str] | None = None,
     quiet: bool = False,
+    parcel: bytes = b"",
 ) -> None:
-    """Run the notebook `source` and save it as `target`, or beside that as failed.ipynb."""
+    """Run the notebook `source` and save it as `target`, or beside that as failed.ipynb.
+
+    A `parcel` is put in a file for as long as that takes, and the parameter of that name says where.
+    """
     logging.getLogger("papermill").setLevel(logging.CRITICAL)  # we report its failures ourselves
     resume = f"To resume, repeat the command{' without --force' if parameters.get('force') else ''}."
     with tempfile.TemporaryDirectory(prefix="worldreps") as folder:
         draft, failed = Path(folder, "draft.ipynb"), target.with_name("failed.ipynb")
+        if parcel:
+            Path(folder, "parcel").write_bytes(parcel)
+            parameters = {**parameters, "parcel": str(Path(folder, "parcel"))}
         try:
             papermill.execute_notebook(
                 nbformat.read(source, 4),

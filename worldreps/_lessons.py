@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['TUNINGS', 'Tuning', 'get_tuning', 'Lesson', 'plan_lesson']
 
-# %% ../nbs/api/31_lessons.ipynb #840440ee
+# %% ../nbs/api/31_lessons.ipynb #1e985dca
 import re
 import shlex
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -21,9 +20,9 @@ from .config import PREFIX, Config, Recipe, Settings, _changed, departures
 from .data import Questions, Split, _one_of, draw
 from .editing import scatter_cities
 from .errors import InputError, check_name
-from .job import Job, _definition
+from .job import Job, _world_option
 from .store import Run
-from .task import Task, get_tasks
+from .task import OwnTask, Task, Tasks, get_tasks
 from .world import World, add_atlantis
 
 # %% ../nbs/api/31_lessons.ipynb #ed367653
@@ -61,7 +60,7 @@ def get_tuning(preset: str, parent: Config, settings: Settings = ()) -> Tuning:
     """A preset's way to fine-tune, on the parent's hardware and at its precision, with some fields changed."""
     return _changed(Tuning, parent.model_dump(include={*_HARDWARE, "precision"}) | TUNINGS[preset], settings)
 
-# %% ../nbs/api/31_lessons.ipynb #20e9e3b3
+# %% ../nbs/api/31_lessons.ipynb #c3407605
 @dataclass(frozen=True, eq=False, repr=False)
 class Lesson(Job):
     """One model to be fine-tuned. Make one with `plan_finetuning`."""
@@ -80,13 +79,16 @@ class Lesson(Job):
 
     @cached_property
     def _parents_tasks(self) -> tuple[Task, ...]:
-        return self.parent.tasks if isinstance(self.parent, Job) else get_tasks(self.parent.tasks)
+        if isinstance(self.parent, Job):
+            return self.parent.tasks
+        given = {task.name: task for task in self.tasks}  # a stored run lacks the rules of the user's own
+        return tuple(given.get(name) or self.parent.task(name) for name in self.parent.tasks)
 
     @cached_property
     def name(self) -> str:
-        tuning, tasks = self.tuning.model_dump(exclude=_HARDWARE), list(map(_definition, self.tasks))
+        tuning, tasks = self.tuning.model_dump(exclude=_HARDWARE), self._definitions
         identity = digest([FORMAT, self._parents_name, tuning, self.world.fingerprint(), tasks, self.seed])
-        return f"{self.preset}-finetune-{self._tasks('+')}-seed{self.seed}-{identity[:10]}"
+        return f"{self.preset}-finetune-{self._tasks('+')[:120]}-seed{self.seed}-{identity[:10]}"
 
     @property
     def changes(self) -> list[str]:
@@ -96,7 +98,8 @@ class Lesson(Job):
     @property
     def command(self) -> str:
         parent = self.parent
-        if isinstance(parent, Run) or self.world_file or parent.world_file or parent.seed != self.seed:
+        own = self.world_option or any(isinstance(task, OwnTask) for task in (*self.tasks, *self._parents_tasks))
+        if isinstance(parent, Run) or own or parent.world_option or parent.seed != self.seed:
             return f"finetune, in Python, from {self._parents_name}"
         given = {"preset": self.preset, "parent": parent._tasks(","), "tasks": self._tasks(","), "seed": self.seed}
         given |= {"settings": " ".join(self.changes)} if self.changes else {}
@@ -136,7 +139,7 @@ class Lesson(Job):
         return draw(self.world, task, n, seed, split, among=among & ~self.new)
 
     def _exams(self, about_new: bool) -> list[Questions]:
-        tasks = get_tasks(task.name for task in (*self._parents_tasks, *self.tasks))
+        tasks = get_tasks([*self._parents_tasks, *self.tasks])
         return [self.questions(task, self.config.test_rows, self.config.world_seed, about_new, True) for task in tasks]
 
     @cached_property
@@ -161,14 +164,12 @@ class Lesson(Job):
         rehearsed = self._parents_tasks if tuning.rehearsal else ()
         return [*taught, *(self.questions(task, tuning.rehearsal, rng, False) for task in rehearsed)], elicitation
 
-# %% ../nbs/api/31_lessons.ipynb #4bde82a6
-def plan_lesson(
-    parent: Job | Run, tasks: str | Iterable[str], seed: int, settings: Settings, world: World | None
-) -> Lesson:
+# %% ../nbs/api/31_lessons.ipynb #d13985d8
+def plan_lesson(parent: Job | Run, tasks: Tasks, seed: int, settings: Settings, world: World | None) -> Lesson:
     if "parent" in (parent._lineage if isinstance(parent, Job) else parent.record):
         raise InputError("That model is itself a fine-tune. Start from the pretrained one, and teach it both at once.")
     preset, chosen = parent.preset if isinstance(parent, Job) else parent.record["preset"], get_tasks(tasks)
-    tuning, file = get_tuning(preset, parent.config, settings), "" if world is None else "FILE"
+    tuning, file = get_tuning(preset, parent.config, settings), _world_option(world, "")
     if world is None:
         count, add = tuning.new_cities, scatter_cities if tuning.scattered else add_atlantis
         world = add(parent.world, count, parent.config.world_seed) if count else parent.world

@@ -6,7 +6,7 @@
 __all__ = ['Rows', 'RUNS', 'Lab', 'Study', 'Table', 'of_each', 'of_each_seed', 'computed', 'read_table', 'write_table', 'each',
            'markdown', 'Results']
 
-# %% ../nbs/api/37_results.ipynb #3efd5e45
+# %% ../nbs/api/37_results.ipynb #ee601d73
 import io
 import shlex
 from collections import defaultdict
@@ -23,12 +23,13 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ._files import write_file
+from ._sheets import guarded, unguarded
 from ._store import _PACKAGE, Stored, digest, is_complete, making, say
 from ._sweep import Step
 from .config import Settings
 from .errors import InputError
 
-# %% ../nbs/api/37_results.ipynb #327e0d33
+# %% ../nbs/api/37_results.ipynb #797fa79c
 class Lab(NamedTuple):
     """What the studies of one world share."""
 
@@ -51,6 +52,7 @@ class Study:
     seeds: tuple[int, ...] = (0, 1, 2)
     preset: str = "laptop"
     records: tuple["Table", ...] = ()  # tables that list its runs, and are kept even if no figure or claim needs them
+    called: str = ""  # on the command line, if not by its name
 
 
 class Table(NamedTuple):
@@ -102,13 +104,16 @@ RUNS = Table("models", lambda step: True, _runs)  # the plainest list of a study
 def read_table(path: Path) -> pd.DataFrame:
     """A table as it was saved. Only an empty cell is missing: Nan is a city."""
     try:
-        return pd.read_csv(path, keep_default_na=False, na_values=[""], dtype={"commit": str})
+        table = pd.read_csv(path, keep_default_na=False, na_values=[""], dtype={"commit": str})
     except (OSError, ValueError) as error:
         raise InputError(f"{path} is damaged or missing ({error}). Restore or delete it, and sweep again.") from None
+    return table.assign(
+        **{name: table[name].map(unguarded) for name in table.select_dtypes(exclude=["number", "bool"])}
+    )
 
 
 def write_table(path: Path, table: pd.DataFrame) -> None:
-    write_file(path, table.to_csv(index=False, float_format="%.5g", lineterminator="\n"))
+    write_file(path, guarded(table).to_csv(index=False, float_format="%.5g", lineterminator="\n"))
 
 
 def _number(value: float) -> str:
@@ -128,7 +133,7 @@ def markdown(rows: Iterable[Mapping[str, object]]) -> str:
     lines = [list(table.columns), ["---"] * table.shape[1], *table.to_numpy().tolist()]
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
 
-# %% ../nbs/api/37_results.ipynb #725ca52b
+# %% ../nbs/api/37_results.ipynb #45d39430
 def _names(steps: list[Step]) -> str:
     by_seed = defaultdict(list)
     for step in steps:
@@ -180,7 +185,15 @@ class Results:
 
     @property
     def command(self) -> str:
-        words = ["worldreps", "sweep", self.study.name, "--preset", self.preset, "--seeds", self.seed_list]
+        words = [
+            "worldreps",
+            "sweep",
+            self.study.called or self.study.name,
+            "--preset",
+            self.preset,
+            "--seeds",
+            self.seed_list,
+        ]
         return shlex.join([*words, *(["--set", *self.settings] if self.settings else [])])
 
     def keep(self, name: str, table: pd.DataFrame) -> pd.DataFrame:

@@ -7,8 +7,7 @@ __all__ = ['FORMAT', 'digest', 'seed_from', 'check_seed', 'Named', 'NotebookJob'
            'is_complete', 'read_json', 'say', 'Stored', 'made_by_other_code', 'making', 'reuse', 'writable',
            'store_folder', 'run_folder', 'turn', 'claim', 'Work', 'carry_out']
 
-# %% ../nbs/api/24_folders.ipynb #6443e914
-import ast
+# %% ../nbs/api/24_folders.ipynb #b2d11603
 import hashlib
 import json
 import os
@@ -32,6 +31,7 @@ from safetensors.numpy import load_file
 
 import worldreps
 from ._files import at_step, reading, write_file, write_json
+from ._user_code import bare
 from .errors import InputError
 
 if TYPE_CHECKING:
@@ -97,19 +97,12 @@ class NotebookJob:
     def __repr__(self) -> str:
         return f"Job({self.name})"
 
-# %% ../nbs/api/24_folders.ipynb #8f440ad5
+# %% ../nbs/api/24_folders.ipynb #2dcee816
 _PACKAGE = Path(worldreps.__file__).parent
 _SHARED_CODE = "_optimizers training"
 
 
-@cache
-def _bare(source: str) -> str:
-    """Python source without its comments, docstrings or layout."""
-    tree = ast.parse(source)
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
-            del node.body[0]
-    return ast.unparse(tree)
+_bare = cache(bare)
 
 
 def code_fingerprint(modules: str) -> str:
@@ -157,7 +150,7 @@ def say(message: str) -> None:
     """Tell the user something that is not a result."""
     print(message, file=sys.stderr, flush=True)
 
-# %% ../nbs/api/24_folders.ipynb #85c050b6
+# %% ../nbs/api/24_folders.ipynb #4dfe329a
 _Model = TypeVar("_Model", bound="nn.Module")
 
 
@@ -176,7 +169,7 @@ class Stored:
         if self._kind not in (None, kind := self.record.get("kind", "cities")):
             raise InputError(
                 f"{self.folder} is a run of the kind {kind!r}, and {type(self).__name__} opens only {self._kind!r}. "
-                "The manual's reference names the class for each kind."
+                "The manual's page of formats names the class for each kind."
             )
         self.metrics: dict[str, Any] = read_json(self.folder / "metrics.json")
 

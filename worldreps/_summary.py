@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['publish', 'page_of']
 
-# %% ../nbs/api/50_summary.ipynb #1d3bc91f
+# %% ../nbs/api/50_summary.ipynb #d567fa90
 import os
 from collections import defaultdict
 from collections.abc import Mapping
@@ -14,6 +14,7 @@ from typing import Any
 
 import pandas as pd
 
+from ._diversity import all_worlds
 from ._files import write_file
 from ._ledger import finished, update_ledger
 from ._results import Study, each, markdown, read_table
@@ -81,7 +82,7 @@ def _overview(folders: list[Path]) -> str:
     tables = [markdown({"claim": f"`{name}`", **row} for name, row in study.items()) for study in verdicts.values()]
     return "\n\n".join(["## At a glance", "Each verdict, with the number of seeds on which its rule holds.", *tables])
 
-# %% ../nbs/api/50_summary.ipynb #3f3eedd7
+# %% ../nbs/api/50_summary.ipynb #39d09e6e
 _MARK = "<!-- Written by worldreps sweep. Edits are overwritten. -->"
 _INTRODUCTION = (
     "# Results\n\nEvery number here is computed from the tables beside it, and every verdict by a rule that was "
@@ -108,7 +109,7 @@ def publish(reports: Path, studies: Mapping[str, Study]) -> None:
         say(f"{reports / 'README.md'} is not ours, so each results folder gets a page of its own instead.")
         best = {}
     if len(best) > 1:
-        pages[reports] = [_overview(sorted(best.values(), key=reading_order))]
+        pages[reports] = [*all_worlds(reports, best, folders), _overview(sorted(best.values(), key=reading_order))]
     for folder in sorted(folders, key=reading_order):
         base = reports if folder in best.values() else folder
         pages.setdefault(base, []).extend(_section(folder, folders[folder], base, studies.get(folder.parent.name)))

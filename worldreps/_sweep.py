@@ -19,7 +19,7 @@ from ._store import NotebookJob, is_complete, run_folder, say, turn
 from ._workers import connect, my_share
 from .errors import InputError, RunFailed
 
-# %% ../nbs/api/36_sweep.ipynb #3b10a8f8
+# %% ../nbs/api/36_sweep.ipynb #a8748be2
 @dataclass(frozen=True, eq=False)
 class Step:
     """One notebook to run. It is done once `folder` is marked complete."""
@@ -31,6 +31,7 @@ class Step:
     cost: float = 1.0  # in any unit, for the order of work and the time left
     role: str = ""  # its name in the study's tables, if it departs from the study's recipe
     pace: "Callable[[Step], float] | None" = None  # measures the seconds that a unit of cost takes, for a dry run
+    parcel: bytes = b""  # the job itself, if it holds a world or code that parameters cannot name
 
 
 def step_for(job: NotebookJob, runs: Path, pace: Callable[[Step], float], *needs: Step, role: str = "") -> Step:
@@ -39,12 +40,14 @@ def step_for(job: NotebookJob, runs: Path, pace: Callable[[Step], float], *needs
     parameters = {**job.parameters, "runs": str(folder.parent)}
     return Step(f"experiments/{job.notebook}", parameters, folder, needs, job.cost, role, pace)
 
-# %% ../nbs/api/36_sweep.ipynb #54214e2c
-def _work(notebook: str | Path, parameters: Mapping[str, Any], folder: Path, threads: int | None) -> None:
+# %% ../nbs/api/36_sweep.ipynb #252c1163
+def _work(
+    notebook: str | Path, parameters: Mapping[str, Any], folder: Path, threads: int | None, parcel: bytes
+) -> None:
     source = find_notebook(notebook) if isinstance(notebook, str) else notebook
     with turn(folder, "command"):
         if parameters.get("force") or not is_complete(folder):
-            execute(source, parameters, folder / "notebook.ipynb", my_share(threads), quiet=True)
+            execute(source, parameters, folder / "notebook.ipynb", my_share(threads), True, parcel)
 
 
 def _cause(step: Step, error: BaseException | None) -> str | None:
@@ -57,7 +60,7 @@ def _cause(step: Step, error: BaseException | None) -> str | None:
         return f"Its notebook ended, but {step.folder} is not complete. Workers need our run store and our code."
     return None
 
-# %% ../nbs/api/36_sweep.ipynb #cd2a89ab
+# %% ../nbs/api/36_sweep.ipynb #6ce06a4c
 def _outcomes(client: Client, steps: list[Step], force: bool, threads: int | None) -> Iterator[tuple[Step, str | None]]:
     """Each step as it ends, with the cause if it failed."""
     waiting, ended = sorted(steps, key=lambda step: -step.cost), as_completed(loop=client.loop)
@@ -72,7 +75,7 @@ def _outcomes(client: Client, steps: list[Step], force: bool, threads: int | Non
                 continue
             parameters = {**step.parameters, **({"force": True} if force else {})}
             future = client.submit(
-                _work, step.notebook, parameters, step.folder, threads, pure=False, priority=step.cost
+                _work, step.notebook, parameters, step.folder, threads, step.parcel, pure=False, priority=step.cost
             )
             running[future] = step
             ended.add(future)

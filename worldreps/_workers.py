@@ -5,15 +5,17 @@
 # %% auto #0
 __all__ = ['Seat', 'seat', 'use_threads', 'share', 'my_share', 'default_workers', 'connect']
 
-# %% ../nbs/api/35_workers.ipynb #bb45354c
+# %% ../nbs/api/35_workers.ipynb #2a024087
 import logging
 import os
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from types import ModuleType
 from typing import NamedTuple
 
 import dask.config
@@ -75,7 +77,7 @@ def my_share(threads: int | None = None) -> dict[str, str]:
     everyone = get_client().run(_describe, on_error="ignore")
     return share(me.address, everyone | {me.address: _describe(me)}, threads)
 
-# %% ../nbs/api/35_workers.ipynb #814ef6aa
+# %% ../nbs/api/35_workers.ipynb #e2043dcf
 # Dask watches itself many times a second, at a cost that a laptop notices. Our jobs take minutes, in other processes.
 _CALM = {
     "distributed.admin.tick.interval": "1s",
@@ -89,6 +91,16 @@ def default_workers(gpus: bool = True) -> int:
     """How many workers suit this machine, allowing each 1.5 GB."""
     here = seat()
     return max(min(len(gpus and here.gpus or here.cores), MEMORY_LIMIT // 1_500_000_000), 1)
+
+
+@contextmanager
+def _without_main() -> Iterator[None]:
+    """A new worker would first run the user's script again, and with it the sweep. Ours need nothing from it."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
 @contextmanager
@@ -109,6 +121,7 @@ def connect(workers: int, scheduler: str | None = None) -> Iterator[Client]:
     private = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
     with (
         dask.config.set(_CALM),
+        _without_main(),
         tempfile.TemporaryDirectory(prefix="worldreps") as scratch,
         LocalCluster(
             n_workers=workers,

@@ -41,11 +41,11 @@ class Recipe(BaseRecipe):
     tree: bool = Field(True, description="on a CPU, compute shared prefixes once; false runs the plain model")
     compile: bool = Field(True, description="use the C kernels on a CPU, and torch.compile on a GPU")
 
-# %% ../nbs/api/17_config.ipynb #cef0569c
+# %% ../nbs/api/17_config.ipynb #1dd18706
 class Config(Recipe):
     """Everything about a city model but its tasks and its seed."""
 
-    cities: int = Field(5075, ge=1, description="how many real cities; a world file is used whole")
+    cities: int = Field(5075, ge=1, description="how many, real or made up; a world file is used whole")
     world_seed: int = Field(0, ge=0, description="decides the IDs, and which cities a small world has")
     atlantis: int = Field(0, ge=0, description="cities of Atlantis that are there from the start, as a control")
     leading_zeros: bool = Field(True, description="whether real cities' IDs may start with 0")

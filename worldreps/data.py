@@ -149,7 +149,7 @@ def must_include(region: str) -> Strategy:
 
     return propose
 
-# %% ../nbs/api/11_data.ipynb #c7fea20d
+# %% ../nbs/api/11_data.ipynb #019b4637
 _PATIENCE = 300_000  # proposals without one success, after which we conclude that no such question exists
 
 
@@ -175,7 +175,7 @@ def _sift(
         count = int(min(1.2 * (missing * (tried + 1) / (found + 1)).max() + 64, 20_000))
         rows = strategy(world, count, size, rng)
         rows = rows[_distinct(rows) & _in_split(world.ids[rows], split)]
-        labels = task.rule(world.xy.take(rows, axis=0)) if task.balanced else np.zeros(len(rows))
+        labels = task.answer(world.xy.take(rows, axis=0), world.grid) if task.balanced else np.zeros(len(rows))
         for label in np.flatnonzero(missing):
             kept.append(rows[labels == label][: missing[label]])
             missing[label] -= len(kept[-1])
@@ -201,7 +201,7 @@ def _posed(
         found, tried = found + possible.sum(), tried + len(cities)
     return [np.concatenate(parts)[:n] for parts in zip(*kept)]
 
-# %% ../nbs/api/11_data.ipynb #b11d48f2
+# %% ../nbs/api/11_data.ipynb #9ac3f593
 def draw(
     world: World,
     task: Task,
@@ -238,10 +238,10 @@ def draw(
             cities[at, :size], options[at], answers[at] = _posed(world, task, len(at), partial(choose, size), rng)
         else:
             cities[at, :size] = chosen = choose(size, len(at))
-            answers[at] = task.rule(world.xy.take(chosen, axis=0))
+            answers[at] = task.answer(world.xy.take(chosen, axis=0), world.grid)
     return Questions(world, task, cities, answers, options)
 
-# %% ../nbs/api/11_data.ipynb #1111c64f
+# %% ../nbs/api/11_data.ipynb #ddc2cbf4
 _MOST_PAIRED = 7_000
 
 
@@ -254,4 +254,4 @@ def all_pairs(world: World, task: Task, split: Split = "train") -> Questions:
         raise InputError(f"All pairs can be listed for at most {_MOST_PAIRED:,} cities. Use `draw`, or a subset.")
     rows = np.argwhere(~np.eye(len(world), dtype=bool))
     rows = rows[_in_split(world.ids[rows], split)]
-    return Questions(world, task, rows, task.rule(world.xy[rows]))
+    return Questions(world, task, rows, task.answer(world.xy[rows], world.grid))

@@ -5,19 +5,27 @@
 # %% auto #0
 __all__ = ['add_cities', 'scatter_cities', 'move_cities', 'remove_cities']
 
-# %% ../nbs/api/06_editing.ipynb #78309ef8
+# %% ../nbs/api/06_editing.ipynb #0a618e32
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from ._grid import FRAME
 from ._regions import ATLANTIS
 from .errors import InputError
 from .world import World, _invented, _place, _with_places
 
-# %% ../nbs/api/06_editing.ipynb #e3f52428
-def _on_the_map(lon: ArrayLike, lat: ArrayLike) -> None:
-    if not ((np.abs(lon) <= 180) & (np.abs(lat) <= 90)).all():
-        raise InputError("A city would be off the map. Keep longitudes within ±180° and latitudes within ±90°.")
+# %% ../nbs/api/06_editing.ipynb #2359c565
+def _on_the_map(world: World, places: pd.DataFrame) -> None:
+    degrees = places[["lon", "lat"]].to_numpy(float)
+    if not ((np.abs(degrees) <= [180, 90]) & (np.abs(world.grid.exact(degrees)) <= FRAME)).all():
+        (west, south), (east, north) = world.grid.degrees([-FRAME, FRAME])
+        raise InputError(
+            f"A city would be off the map. Keep longitudes from {west:g} to {east:g}, and latitudes from {south:g} to "
+            f"{north:g}."
+        )
 
 
 def add_cities(world: World, places: pd.DataFrame, seed: int = 0) -> World:
@@ -25,24 +33,27 @@ def add_cities(world: World, places: pd.DataFrame, seed: int = 0) -> World:
     if lacking := {"name", "lon", "lat"} - set(places):
         raise InputError(f"The new places need the columns name, lon and lat, and lack {', '.join(sorted(lacking))}.")
     places = places.assign(**{axis: pd.to_numeric(places[axis], errors="coerce") for axis in ("lon", "lat")})
-    _on_the_map(places.lon, places.lat)
+    _on_the_map(world, places)
     places = places.assign(region=places["region"].fillna(ATLANTIS) if "region" in places else ATLANTIS)
     return _with_places(world, places, np.random.default_rng([seed, 2]))
 
 
 def scatter_cities(world: World, cities: int, seed: int = 0, spread: float = 3.0) -> World:
-    """`world`, followed by invented cities, each near a random old one, with a standard deviation of `spread`°."""
+    """`world`, followed by invented cities, each near a random old one.
+
+    `spread` is the standard deviation in tens of grid units, which on the paper's grid are degrees.
+    """
     if not 0 <= spread <= 180:
-        raise InputError(f"spread={spread} is impossible. Give it in degrees, from 0 to 180.")
+        raise InputError(f"spread={spread} is impossible. Give it in tens of grid units, from 0 to 180.")
     rng = np.random.default_rng([seed, 3])
-    hosts = world.cities[["lon", "lat"]].to_numpy()
+    hosts = world.grid.exact(world.cities[["lon", "lat"]]) / 10
 
     def beside(count: int) -> np.ndarray:
         return rng.normal(rng.choice(hosts, count), spread).clip([-180, -90], [180, 90])
 
     return _with_places(world, _invented(world, cities, beside), rng)
 
-# %% ../nbs/api/06_editing.ipynb #0a064993
+# %% ../nbs/api/06_editing.ipynb #fd3f9533
 def _mask(world: World, rows: ArrayLike) -> np.ndarray:
     chosen = np.zeros(len(world), bool)
     try:
@@ -58,8 +69,8 @@ def move_cities(world: World, rows: ArrayLike, east: float = 0, north: float = 0
     """`world`, with some cities moved by so many degrees."""
     chosen, cities = _mask(world, rows), world.cities
     moved = cities.assign(lon=cities.lon + east * chosen, lat=cities.lat + north * chosen)
-    _on_the_map(moved.lon, moved.lat)
-    return World(_place(moved, world.ids), world.id_digits)
+    _on_the_map(world, moved)
+    return replace(world, cities=_place(moved, world.ids, world.grid))
 
 
 def remove_cities(world: World, rows: ArrayLike) -> World:

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['InputError', 'RunFailed', 'TrainingDiverged']
 
-# %% ../nbs/api/00_errors.ipynb #bf37eb23
+# %% ../nbs/api/00_errors.ipynb #24ab1e46
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 # %% ../nbs/api/00_errors.ipynb #aae07a26
 class InputError(ValueError):
@@ -30,3 +31,9 @@ def check_name(kind: str, name: str, known: Iterable[str]) -> str:
     near = get_close_matches(str(name).lower(), known, n=1)
     hint = f" Did you mean {near[0]!r}?" if near else ""
     raise InputError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(known)}.")
+
+# %% ../nbs/api/00_errors.ipynb #716572b2
+def check_extra(extra: str, *modules: str) -> None:
+    """Refuse to go on without the libraries of one of the package's extras."""
+    if missing := [module for module in modules if not find_spec(module)]:
+        raise InputError(f"This needs {' and '.join(missing)}. In a clone of worldreps, run: pip install '.[{extra}]'")

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['plan_finetuning', 'finetune', 'transfer']
 
-# %% ../nbs/api/32_finetuning.ipynb #44262f81
-from collections.abc import Callable, Iterable, Iterator
+# %% ../nbs/api/32_finetuning.ipynb #bd0af119
+from collections.abc import Callable, Iterator
 from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ from .job import Job
 from .model import Decoder
 from .pretraining import Experiment, _carry_out, pretrain
 from .store import Run
-from .task import Task, _known
+from .task import Task, Tasks
 from .world import World
 
 # %% ../nbs/api/32_finetuning.ipynb #139a49a6
@@ -106,9 +106,9 @@ class _Update(Experiment):
     def metrics(self, curves: pd.DataFrame) -> dict[str, Any]:
         return super().metrics(curves) | {"probe_r2_untrained": self.parent.metrics["probe_r2_untrained"]}
 
-# %% ../nbs/api/32_finetuning.ipynb #647995f7
+# %% ../nbs/api/32_finetuning.ipynb #c55da5e4
 def plan_finetuning(
-    parent: Job | Run, tasks: str | Iterable[str], seed: int = 0, settings: Settings = (), world: World | None = None
+    parent: Job | Run, tasks: Tasks, seed: int = 0, settings: Settings = (), world: World | None = None
 ) -> Lesson:
     """A job that teaches `parent` about Atlantis through `tasks`, or about whatever is new or has moved in `world`."""
     return plan_lesson(parent, tasks, seed, settings, world)
@@ -124,7 +124,7 @@ def finetune(job: Lesson, runs: str | Path | None = None, force: bool = False, p
 
     return _carry_out(job, make, runs, force, progress)
 
-# %% ../nbs/api/32_finetuning.ipynb #9f10edb2
+# %% ../nbs/api/32_finetuning.ipynb #6607ee9a
 def _improvement(task: Task, score: float, lost: float, home: float) -> float:
     with np.errstate(divide="ignore", invalid="ignore"):
         score, lost, home = np.array([score, lost, home]) if task.is_accuracy else -np.log([score, lost, home])
@@ -134,7 +134,7 @@ def _improvement(task: Task, score: float, lost: float, home: float) -> float:
 def transfer(run: Run) -> pd.DataFrame:
     """For each task: the parent's scores (`lost`, `home`), the fine-tune's (`new`, `old`), and the improvement."""
     first, last, rows = run.curves.iloc[0], run.curves.iloc[-1], []
-    for task in (task for task in _known().values() if f"new_{task.name}" in last):
+    for task in (run.task(name) for name in run.metrics["baselines"] if f"new_{name}" in last):
         lost, home, new, old = (row[kind + task.name] for row in (first, last) for kind in ("new_", ""))
         rows.append([task.name, task.name in run.tasks, lost, home, new, old, _improvement(task, new, lost, home)])
     if not rows:

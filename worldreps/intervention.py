@@ -47,7 +47,7 @@ def add_vectors(
 
     return _ask(model, tokenizer, questions, edits)
 
-# %% ../nbs/api/33_intervention.ipynb #912aefe3
+# %% ../nbs/api/33_intervention.ipynb #18d2fd9c
 def _rows_of(questions: Questions, donors: ArrayLike) -> np.ndarray:
     rows = np.asarray(donors)
     if rows.shape != (len(questions),) or not np.isin(rows, np.arange(len(questions.world))).all():
@@ -84,7 +84,7 @@ def answers_if_moved(questions: Questions, shifts: ArrayLike) -> np.ndarray:
     for rows, cities in questions.by_size():
         points = questions.world.xy[cities]
         points[:, 0] += moves[rows]
-        answers[rows] = questions.task.rule(points)
+        answers[rows] = questions.task.answer(points, questions.world.grid)
     return answers
 
 

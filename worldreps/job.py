@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['Job', 'plan']
 
-# %% ../nbs/api/25_job.ipynb #a8737618
+# %% ../nbs/api/25_job.ipynb #4513c608
 import shlex
-from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
@@ -16,15 +15,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ._places import Columns, parse_columns
 from ._store import FORMAT, check_seed, digest, seed_from
 from ._surveys import Survey
+from ._user_code import listing
 from .config import Config, Settings, departures, get_config
 from .data import Questions, Strategy, cross_regional, draw, regional, scramble, uniform
 from .errors import InputError
-from .task import Task, _briefly, get_tasks
-from .world import World, add_atlantis, read_world, real_world
+from .task import OwnTask, Task, Tasks, _briefly, get_tasks
+from .world import _MADE_UP, World, add_atlantis, made_up_world, read_world, real_world
 
-# %% ../nbs/api/25_job.ipynb #b7898732
+# %% ../nbs/api/25_job.ipynb #6c4ba7fa
 def _definition(task: Task) -> str:
     noise = scramble(np.arange(1000 * 2 * max(task.sizes))).reshape(1000, -1, 2)
     cramped, spread = (noise % np.uint64(5)).astype(np.int64), (noise % np.uint64(1800)).astype(np.int64) - 900
@@ -37,11 +38,22 @@ def _definition(task: Task) -> str:
     return digest([{name: value for name, value in text.items() if not callable(value)}, answers])
 
 
+def _description(task: OwnTask, world: World) -> dict[str, Any]:
+    """What a run records of a user's task: enough to write its questions, and to tell it from any other."""
+    first, again = (draw(world, task, 200, split="any").answers.tolist() for _ in range(2))
+    if first != again:
+        raise InputError(f"The task {task.name} gives two answers to one question. Make it depend on its points alone.")
+    text = {f.name: getattr(task, f.name) for f in fields(task) if f.name not in ("rule", "strokes", "reference")}
+    code = listing(task.rule)
+    shown = [part for part in code if part.startswith("def ")]
+    return {"fields": text, "source": shown, "identity": digest([text | {"unit": ""}, code, first])}
+
+
 def analysed(world: World) -> np.ndarray:
     """The rows of the cities that are probed: as in the paper, those whose ID has no leading zero."""
     return np.flatnonzero(world.ids >= 10 ** (world.id_digits - 1))
 
-# %% ../nbs/api/25_job.ipynb #c462d7ff
+# %% ../nbs/api/25_job.ipynb #2e45c0c6
 @dataclass(frozen=True, eq=False, repr=False)
 class Job:
     """One model to be trained. Make one with `plan`."""
@@ -51,17 +63,25 @@ class Job:
     world: World
     tasks: tuple[Task, ...]
     seed: int
-    world_file: str = ""  # the name of the user's file, if the world is theirs
+    world_option: tuple[str, ...] = ()  # how the command line asks for its world, unless that is the preset's
 
     def _tasks(self, between: str) -> str:
         return between.join(_briefly([task.name for task in self.tasks]))
 
     @cached_property
+    def _own_tasks(self) -> dict[str, dict[str, Any]]:
+        return {q.task.name: _description(q.task, self.world) for q in self.tests if isinstance(q.task, OwnTask)}
+
+    @property
+    def _definitions(self) -> list[str]:
+        return [self._own_tasks[t.name]["identity"] if isinstance(t, OwnTask) else _definition(t) for t in self.tasks]
+
+    @cached_property
     def name(self) -> str:
         """The name of the run's folder."""
         config = self.config.model_dump(exclude={"device", "tree", "compile", "atlantis"})  # that is in the world
-        identity = digest([FORMAT, config, self.world.fingerprint(), list(map(_definition, self.tasks)), self.seed])
-        return f"{self.preset}-{self._tasks('+')}-seed{self.seed}-{identity[:10]}"
+        identity = digest([FORMAT, config, self.world.fingerprint(), self._definitions, self.seed])
+        return f"{self.preset}-{self._tasks('+')[:120]}-seed{self.seed}-{identity[:10]}"
 
     @property
     def changes(self) -> list[str]:
@@ -71,8 +91,9 @@ class Job:
     @property
     def command(self) -> str:
         """The command that trains this job."""
-        words = ["worldreps", "run", "--preset", self.preset, "--tasks", self._tasks(",")]
-        words += ["--seed", str(self.seed), *(["--world", self.world_file] if self.world_file else [])]
+        tasks = [(t.reference or f"FILE:{t.name}") if isinstance(t, OwnTask) else t.name for t in self.tasks]
+        words = ["worldreps", "run", "--preset", self.preset, "--tasks", ",".join(_briefly(tasks))]
+        words += ["--seed", str(self.seed), *self.world_option]
         return shlex.join([*words, *(word for change in self.changes for word in ("--set", change))])
 
     @property
@@ -113,35 +134,50 @@ class Job:
     def __repr__(self) -> str:
         return f"Job({self.name})"
 
-# %% ../nbs/api/25_job.ipynb #964c0641
-def get_world(config: Config, world: World | str | Path | None = None) -> World:
-    """The user's world, whole, or else the one that `config` describes."""
+# %% ../nbs/api/25_job.ipynb #fe8befbe
+def get_world(config: Config, world: World | str | Path | None = None, columns: Columns = "") -> World:
+    """The user's world, whole, or else the real or made-up one that `config` describes."""
+    made_up = isinstance(world, str) and world in _MADE_UP
+    if columns and (made_up or not isinstance(world, str | Path)):
+        raise InputError("Columns are named, but there is no world file to find them in. Give one with --world.")
     if world is None:
         world = real_world(config.cities, config.world_seed, config.leading_zeros)
+    elif made_up:
+        world = made_up_world(str(world), config.cities, config.world_seed)
+    elif isinstance(world, str | Path):
+        world = read_world(world, config.world_seed, columns)
     elif not isinstance(world, World):
-        world = read_world(world, config.world_seed)
+        raise InputError(f"A world is a World or a file's path, not a {type(world).__name__}. Save a table as CSV.")
     return add_atlantis(world, config.atlantis, config.world_seed) if config.atlantis else world
 
-# %% ../nbs/api/25_job.ipynb #6e755ef0
+
+def _world_option(world: World | str | Path | None, columns: Columns) -> tuple[str, ...]:
+    named = ",".join(map("=".join, parse_columns(columns).items()))
+    file = "" if world is None else "FILE" if isinstance(world, World) else Path(world).name
+    return ("--world", file) * bool(file) + ("--columns", named) * bool(named)
+
+# %% ../nbs/api/25_job.ipynb #15f1f8cf
 def plan(
     preset: str = "demo",
-    tasks: str | Iterable[str] = "all",
+    tasks: Tasks = "all",
     seed: int = 0,
     settings: Settings = (),
     world: World | str | Path | None = None,
+    columns: Columns = "",
 ) -> Job:
-    """A job that is known to be possible. `world` is a `World` or a CSV file, in place of the preset's cities."""
+    """A job that is known to be possible.
+
+    `world` replaces the preset's cities. It is a `World`; "uniform", "grid" or "clusters"; or a file, whose `columns`
+    may be named as for `read_world`.
+    """
     chosen, seed = get_tasks(tasks), check_seed(seed)
     config = get_config(preset, settings, len(chosen))
-    file = "" if world is None else "FILE" if isinstance(world, World) else Path(world).name
-    job = Job(preset, config, get_world(config, world), chosen, seed, file)
+    job = Job(preset, config, get_world(config, world, columns), chosen, seed, _world_option(world, columns))
     job.check_trainable()
     probed = job.world.xy[analysed(job.world)]
     if len(probed) < 10:
         raise InputError(f"Too few cities: the probe needs 10 and this world gives it {len(probed)}. Add some.")
     if not np.ptp(probed, axis=0).all():
-        raise InputError(
-            "The cities all share one latitude or longitude, to 0.1°, so there is no map. Spread them out."
-        )
-    job.tests  # noqa: B018 (drawn now, so that a world too small for them is refused now)
+        raise InputError("The cities all share one latitude or longitude, so there is no map. Spread them out.")
+    job.tests, job.name  # noqa: B018 (now, so that a world too small for them is refused now)
     return job

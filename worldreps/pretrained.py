@@ -5,18 +5,21 @@
 # %% auto #0
 __all__ = ['load']
 
-# %% ../nbs/api/30_pretrained.ipynb #f3c34d45
+# %% ../nbs/api/30_pretrained.ipynb #b3a46822
 import shutil
+from difflib import get_close_matches
+from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save
 
 from ._files import at_step, shipped, write_file
+from ._store import store_folder
 from .analysis import representations
 from .errors import InputError, check_name
 from .store import Run
 
-# %% ../nbs/api/30_pretrained.ipynb #3003ff15
+# %% ../nbs/api/30_pretrained.ipynb #50964340
 class _Thinned(Run):
     def _arrays(self, kind: str, step: int | None) -> dict[str, np.ndarray]:
         kept = sorted(int(path.stem) for path in (self.folder / kind).glob("*.safetensors"))
@@ -37,9 +40,15 @@ _KEPT = {  # the checkpoints whose weights are shipped
 }
 
 
-def load(preset: str = "laptop") -> Run:
-    """A shipped model: "laptop", "demo", or the fine-tunes "atlantis-angle" and "atlantis-distance"."""
-    return _Thinned(shipped(f"models/{check_name('shipped model', preset, _KEPT)}"))
+def load(name: str | Path = "laptop", runs: str | Path | None = None) -> Run:
+    """A shipped model: "laptop", "demo", "atlantis-angle" or "atlantis-distance". Or a run, by its name or folder."""
+    if name not in _KEPT:
+        for folder in store_folder(runs) / name, Path(name).expanduser():
+            if folder.is_dir():
+                return Run(folder)
+        stored = [path.parent.name for path in store_folder(runs).glob("*/complete")]
+        check_name("run", str(name), [*_KEPT, *get_close_matches(str(name), stored, 3, 0.3)])
+    return _Thinned(shipped(f"models/{name}"))
 
 # %% ../nbs/api/30_pretrained.ipynb #a4ece7e6
 def _ship(run: Run, name: str) -> None:

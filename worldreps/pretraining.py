@@ -140,7 +140,7 @@ def _examples(experiment: Experiment) -> list[dict[str, str]]:
             examples.append({"question": f"{question}=", "cities": names, "answer": answer, "model": reply})
     return examples
 
-# %% ../nbs/api/28_pretraining.ipynb #c424ae28
+# %% ../nbs/api/28_pretraining.ipynb #519b62f6
 _CODE = "task _surveys data tokens model _kernels _fused _loss analysis job _batches pretraining _lessons finetuning"
 
 
@@ -148,8 +148,8 @@ def _work(experiment: Experiment, progress: bool) -> Work:
     job = experiment.job
 
     def do(folder: Path) -> tuple[pd.DataFrame, dict[str, Any]]:
-        world = {"id_digits": job.world.id_digits, "cities": job.world.cities.to_dict("list")}
-        write_file(folder / "world.json", json.dumps(world))
+        world = {"id_digits": job.world.id_digits, "grid": asdict(job.world.grid)}
+        write_file(folder / "world.json", json.dumps(world | {"cities": job.world.cities.to_dict("list")}))
         write_file(folder / "vocabulary.json", json.dumps(experiment.tokenizer.vocabulary))
         callbacks = [experiment.examine, lambda step: experiment.read_map(step, folder)]
         given = experiment.model, experiment.objective, experiment.batches, job.config
@@ -158,7 +158,7 @@ def _work(experiment: Experiment, progress: bool) -> Work:
         return curves, experiment.metrics(curves)
 
     record = {"preset": job.preset, "tasks": [task.name for task in job.tasks], "seed": job.seed}
-    record |= {"command": job.command, **job._lineage}
+    record |= {"command": job.command, "own_tasks": job._own_tasks, **job._lineage}
     record |= {"config": job.config.model_dump(), "architecture": asdict(experiment.model.shape)}
     return Work(record, _CODE, setup(experiment.device) | {"path": experiment.path}, do)
 

@@ -23,7 +23,7 @@ from .analysis import pca, probe, probe_view
 from .errors import InputError
 from .maps import add_legend, plot_points
 from .store import Run
-from .task import TASKS, get_task
+from .task import TASKS
 
 # %% ../nbs/api/29_report.ipynb #474e3fa7
 def _figure(run: Run, width: float, height: float) -> Figure:
@@ -80,7 +80,7 @@ def plot_views(run: Run) -> Figure:
     side.set_aspect("auto")  # its two axes have different units
     return figure
 
-# %% ../nbs/api/29_report.ipynb #a25a9953
+# %% ../nbs/api/29_report.ipynb #24a6c9be
 _TASK_COLOURS = dict(zip(TASKS, ["#0072B2", "#E69F00", "#009E73", "#56B4E9", "#CC79A7", "#D55E00", "#332288"]))
 
 
@@ -96,14 +96,15 @@ def plot_curves(run: Run) -> Figure:
     r2.plot(curves.step, curves.probe_r2, ".-", color="black")
     r2.axhline(run.metrics["probe_r2_untrained"], color="#777777", linestyle="--", label="untrained")
     r2.set(title="probe", ylabel="held-out R²", ylim=(None, 1.02))
-    for ax, task in zip(rest, map(get_task, run.tasks)):
+    for ax, task in zip(rest, map(run.task, run.tasks)):
         ax.plot(curves.step, curves[task.name], ".-", color=_TASK_COLOURS.get(task.name, "black"))
         guess = f"always the {'commonest answer' if task.is_accuracy else 'median'}"
         ax.axhline(run.metrics["baselines"][task.name], color="#777777", linestyle="--", label=guess)
         if task.is_accuracy:
             ax.set(title=task.name, ylabel="accuracy", ylim=(-0.02, 1.02))
         else:
-            ax.set(title=task.name, ylabel=f"error ({task.unit})", yscale="log")
+            ax.set(title=task.name, yscale="log")
+            ax.set_ylabel(f"error ({task.unit})" if task.unit else "error", parse_math=False)
     for ax in axes:
         ax.set_xlabel("step")
         ax.xaxis.set(major_locator=MaxNLocator(5, integer=True), major_formatter=EngFormatter(sep=""))
@@ -122,11 +123,11 @@ def score_table(run: Run) -> pd.DataFrame:
             "median or majority": run.metrics["baselines"][task.name],
             _start(run): run.curves[task.name].iloc[0],
         }
-        for task in map(get_task, run.tasks)
+        for task in map(run.task, run.tasks)
     ]
     return pd.DataFrame(rows)
 
-# %% ../nbs/api/29_report.ipynb #c0204a8c
+# %% ../nbs/api/29_report.ipynb #753933de
 _PAGE = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <title>worldreps: {{ run.folder.name }}</title>
@@ -148,7 +149,7 @@ read each city's place from layer {{ c.probe_layer % (c.layers + 1) }} of {{ c.l
 cities only.</p>
 <p><strong>Held-out R² is {{ "{:z.3f}".format(m.probe_r2) }}</strong>, against
 {{ "{:z.3f}".format(m.probe_r2_untrained) }} for the untrained
-network. The mean error is {{ "%.1f" % (m.probe_error / 10) }}°. A grid unit is 0.1°.
+network. The mean error is {{ "%.0f" % m.probe_error }} grid units, and a unit is {{ run.world.grid.unit }}.
 {% if run.record.preset == "smoke" %}The smoke preset only tests the software, and is too short to find
 anything.{% endif %}</p>
 {{ picture("map", "The true map beside the decoded map") }}

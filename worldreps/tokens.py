@@ -20,10 +20,10 @@ from .errors import InputError, check_name
 from .task import TASKS, Task
 from .world import World
 
-# %% ../nbs/api/12_tokens.ipynb #bfea5dc6
+# %% ../nbs/api/12_tokens.ipynb #a966832d
 Form = Literal["paper", "compact", "city"]
 PAD, UNKNOWN, BOS, EOS = range(4)
-_PIECES = re.compile(r"c_\d+|\)=|[A-Za-z]+[(=]?|.")  # a city, the closing, a word, or a digit or mark
+_PIECES = re.compile(r"c_\d+|\)=|[A-Za-z][\w-]*[(=]?|.")  # a city, the closing, a word, or a digit or mark
 
 
 @dataclass(frozen=True, repr=False)

@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['pretraining_step', 'finetuning_step']
 
-# %% ../../nbs/api/41_cities/00_steps.ipynb #46939399
+# %% ../../nbs/api/41_cities/00_steps.ipynb #5265ce80
 from pathlib import Path
 
 from .._lessons import Lesson
 from .._store import run_folder
 from .._sweep import Step
+from .._user_code import pack, unpack
 from ..config import split_settings
 from ..job import Job, plan
 
-# %% ../../nbs/api/41_cities/00_steps.ipynb #c6702348
+# %% ../../nbs/api/41_cities/00_steps.ipynb #bc7b6572
 def _cost(job: Job) -> float:
     """About as much as the tokens that a job reads."""
     cities = sum(sum(task.sizes) / len(task.sizes) + task.listed / 2 for task in job.tasks) / len(job.tasks)
@@ -26,17 +27,20 @@ def _pace(step: Step) -> float:
     from worldreps.training import Stepper
 
     preset, tasks, seed, settings = (step.parameters[name] for name in ("preset", "tasks", "seed", "settings"))
-    job = plan(preset, tasks, seed, split_settings(settings)[0])  # a fine-tune's rows cost what pretraining's do
+    before = split_settings(settings)[0]  # a fine-tune's rows cost what pretraining's do
+    job = unpack(step.parcel) if step.parcel else plan(preset, tasks, seed, before)
     experiment = Experiment(job)
     seconds = Stepper(experiment.model, experiment.loss, job.config).pace(experiment.batches(job.config.steps))
     return seconds * job.config.steps / _cost(job)
 
 
 def pretraining_step(job: Job, runs: str | Path | None = None) -> Step:
-    """The step that trains a job on the built-in cities."""
+    """The step that trains a job."""
     folder, tasks = run_folder(job, runs), [task.name for task in job.tasks]
     parameters = {"preset": job.preset, "tasks": ",".join(tasks), "seed": job.seed, "settings": job.changes}
-    return Step("experiments/pretrain", parameters | {"runs": str(folder.parent)}, folder, cost=_cost(job), pace=_pace)
+    parameters |= {"runs": str(folder.parent)}
+    parcel = pack(job) if job.world_option or job._own_tasks else b""
+    return Step("experiments/pretrain", parameters, folder, cost=_cost(job), pace=_pace, parcel=parcel)
 
 
 def finetuning_step(job: Lesson, parent: Step) -> Step:

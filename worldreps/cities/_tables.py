@@ -24,7 +24,7 @@ from ..data import draw
 from ..inspection import answer_gradients, intrinsic_dimension, probe_sites
 from ..similarity import MEASURES, rsa
 from ..store import Run
-from ..task import TASKS, _briefly, get_task
+from ..task import TASKS, _briefly
 from ..world import World
 
 # %% ../../nbs/api/41_cities/01_tables.ipynb #050e7bc5
@@ -64,10 +64,10 @@ def _sample(run: Run) -> np.ndarray:
     """At most 1,000 of the probed cities, for the measures that compare every two."""
     return np.sort(np.random.default_rng(0).permutation(len(run.probed))[:1000])
 
-# %% ../../nbs/api/41_cities/01_tables.ipynb #a1d32586
+# %% ../../nbs/api/41_cities/01_tables.ipynb #339136f8
 def _learnt(run: Run, task: str) -> bool:
     score, guess = run.metrics["scores"][task], run.metrics["baselines"][task]
-    return bool(1 - score <= (1 - guess) / 3 if get_task(task).is_accuracy else score <= guess / 3)
+    return bool(1 - score <= (1 - guess) / 3 if run.task(task).is_accuracy else score <= guess / 3)
 
 
 def _scores(runs: list[Run]) -> pd.DataFrame:
