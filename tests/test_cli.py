@@ -2,15 +2,18 @@ import csv
 import io
 import json
 import re
+import shutil
 import sys
 
 import pytest
 import torch
+from processes import ROOT
 
 from worldreps._cli import main
 from worldreps.job import plan
 from worldreps.pretraining import pretrain
 from worldreps.report import write_report
+from worldreps.store import list_runs
 
 NAMES = ["<script>alert(1)</script>", "$x^$", "=1+1", "{{ 7 * 7 }}", "東京"]
 
@@ -78,6 +81,15 @@ def hostile(tmp_path):
         ("sweep pretraining --set stepz=1", "Did you mean 'steps'"),
         ("sweep pretraining-plain --preset smoke --reports empty.csv", "Cannot keep reports in"),
         ("sweep pretraining-plain --preset smoke --scheduler nonsense://", "No Dask scheduler answers"),
+        ("run --columns lat=Breite", "no world file"),
+        ("run --world pole.csv --columns lat", "Write them as name=Ort"),
+        ("run --tasks nowhere.py:taxicab", "there is no file nowhere.py"),
+        ("sweep nowhere.py:mine", "there is no file nowhere.py"),
+        ("runs --runs empty.csv", "is a file"),
+        ("export labtop model", "Did you mean 'laptop'"),
+        ("export laptop model --step 1", "step 1"),
+        ("export laptop .", "holds other files"),
+        ("bench --tools --recipe", "a benchmark of its own"),
         ("bench --set stepz=1", "Did you mean 'steps'"),
         ("bench --recipe --preset big", "Unknown preset"),
         pytest.param(
@@ -121,7 +133,7 @@ def test_names_stay_text_in_the_report(hostile):
 
 def test_a_finished_run_gives_its_report_without_a_kernel(cli, smoke_run, tmp_path, monkeypatch):
     executed = []
-    monkeypatch.setattr("worldreps._launch.execute", lambda source, _, target: executed.append(target.touch()))
+    monkeypatch.setattr("worldreps._launch.execute", lambda source, _, target, **more: executed.append(target.touch()))
     for _ in range(2):  # the first only adds the notebook that the run lacks
         status, out, err = cli(f"run --preset smoke --runs {smoke_run.folder.parent} --out here")
     assert len(executed) == 1
@@ -139,3 +151,21 @@ def test_a_runs_command_names_the_same_run():
     words = job.command.split()
     assert words[:8] == ["worldreps", "run", "--preset", "smoke", "--tasks", "angle,compass", "--seed", "3"]
     assert plan("smoke", words[5], 3, words[9::2]).name == job.name
+
+
+def test_the_store_is_listed_alike_by_the_command_and_in_python(cli, smoke_run, tmp_path):
+    assert cli("runs")[1:] == ("", f"0 runs in {tmp_path / 'runs'}, 0.0 MB.\n") and list_runs().empty
+    stored = [path.parent for path in ROOT.glob("tests/data/**/run.json")]
+    for folder in stored:
+        shutil.copytree(folder, tmp_path / "runs" / folder.name)
+    for name in "whole", "stopped", "=broken":
+        shutil.copytree(smoke_run.folder, tmp_path / "runs" / name)
+    (tmp_path / "runs/stopped/complete").unlink()
+    (tmp_path / "runs/=broken/run.json").write_text("{")
+    table = list_runs().set_index("name")
+    assert len(table) == len(stored) + 3 > 6 and table.kind.nunique() > 3
+    assert table.state[table.state != "finished"].to_dict() == {"stopped": "unfinished", "=broken": "damaged"}
+    assert table.loc["whole", ["tasks", "steps", "probe_r2"]].tolist() == ["all", 40, smoke_run.metrics["probe_r2"]]
+    assert [line.split()[0] for line in cli("runs")[1].splitlines()[1:]] == table.index.tolist()
+    printed = {row["name"]: row["state"] for row in csv.DictReader(io.StringIO(cli("runs --csv")[1]))}
+    assert printed == table.state.rename({"=broken": "'=broken"}).to_dict()

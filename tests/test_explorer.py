@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import time
@@ -28,7 +29,8 @@ def opened(run, beside=None, runs=None, tasks=()):
 
 
 def drawn(explorer, part="cities", side=0):
-    (trace,) = (t for (name, own, _), t in explorer.canvas.traces.items() if (name, own) == (part, side) and t.visible)
+    trace = explorer.canvas.traces[part, side]
+    assert trace.visible
     return np.column_stack([trace[axis] for axis in "xyz" if axis in trace])
 
 
@@ -87,12 +89,14 @@ def test_a_stored_run_opens_with_its_own_names_and_tasks_and_a_damaged_one_says_
         c.run.value, c.task.value = run.folder.name, "east"
         c.cities[0].value, c.cities[1].value = names[:2]
         assert f"the truth is {truth}" in title(c) and f"Twin ({run.world.label(3)})" in c.cities[0].options
+    assert "<script>" in explorer.canvas.traces["model", 0].text  # painted, when flat, and never read as markup
+    c.solid.value = True
     shown = json.dumps([[trace.text for trace in c.figure.data], c.legend.value, c.answer.value])
     assert "&lt;script&gt;" in shown and not any(text in shown for text in ("<script", "$x$", "<i>"))
     c.task.value = "count"
     assert "circlecount(c_" in c.answer.value
     (run.folder / "representations/00000000.safetensors").write_text("damaged")
-    c.training.value = 0
+    c.solid.value, c.training.value = False, 0
     assert "damaged" in title(c)
     with pytest.raises(InputError, match="Did you mean 'laptop'"):
         opened("labtop")
@@ -138,7 +142,7 @@ def test_in_jupyterlab_each_control_changes_the_picture(chromium, lab):
         before, deadline = None, time.monotonic() + 120
         while time.monotonic() < deadline:
             now = np.ptp(np.asarray(Image.open(io.BytesIO(plot.screenshot())).convert("RGB")), axis=-1) > 60
-            if np.array_equal(now, before) and now.any() and (now != last).sum() > least:
+            if np.array_equal(now, before) and now.any() and (now.shape != last.shape or (now != last).sum() > least):
                 last = now
                 return
             before = now
@@ -153,7 +157,11 @@ def test_in_jupyterlab_each_control_changes_the_picture(chromium, lab):
     ys, xs = np.nonzero(last[100:-60, 80:])
     box, middle = plot.bounding_box(), len(ys) // 2
     tab.mouse.move(box["x"] + 80 + int(xs[middle]), box["y"] + 100 + int(ys[middle]), steps=5)
-    assert tab.locator(".hovertext tspan.line").first.text_content() in set(load("demo").world.cities["name"])
+    name = tab.locator(".hovertext tspan.line").first.text_content()
+    assert name in set(load("demo").world.cities["name"])
+    tab.mouse.down()
+    tab.mouse.up()
+    expect(tab.get_by_placeholder("city 1", exact=True)).to_have_value(re.compile(re.escape(name)))
 
     tab.locator(".noUi-handle").press("Home")
     changes("step 0,")

@@ -5,14 +5,13 @@ import os
 import resource
 import shutil
 import sys
-import sysconfig
 import venv
 
 import numpy as np
 import pandas as pd
 import pytest
 from check_notebooks import differences
-from processes import BIN, ROOT, call
+from processes import BIN, ROOT, call, finish, start
 
 from worldreps.analysis import representations
 from worldreps.store import Run
@@ -53,23 +52,47 @@ def test_the_export_check_notices_an_edited_and_a_stray_module(tmp_path):
     assert differences(tmp_path) == ["worldreps/stray.py", "worldreps/task.py"]
 
 
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    """A folder with a wheel, a git repository of the source, and a new environment with the wheel's dependencies."""
+    folder = tmp_path_factory.mktemp("clean")
+    call(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, ROOT)
+    shutil.unpack_archive(next(folder.glob("*.tar.gz")), folder / "unpacked")
+    source = next((folder / "unpacked").iterdir()).rename(folder / "source")
+    for words in ["init"], ["add", "."], ["commit", "--no-gpg-sign", "--no-verify", "-m", "The source"]:
+        call("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", *words, cwd=source)
+    venv.create(folder / "env", with_pip=True)
+    call(folder / "env/bin/pip", "install", "--no-compile", "-c", ROOT / "constraints.txt", *folder.glob("*.whl"))
+    yield folder
+    shutil.rmtree(folder)
+
+
 @pytest.mark.full
-def test_the_wheel_runs_outside_the_checkout_with_no_compiler_and_no_development_tools(tmp_path):
-    """A new environment holds the wheel, and borrows this one's libraries with the development tools blocked."""
-    call(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)
-    venv.create(tmp_path / "env")
-    python = tmp_path / "env/bin/python"
-    call(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", "--no-index", *tmp_path.glob("*.whl"))
-    (site,) = tmp_path.glob("env/lib/*/site-packages")
-    block = "import sys; sys.modules.update(dict.fromkeys(['nbdev', 'fastcore', 'transformers', 'shapely']))"
-    (site / "borrowed.pth").write_text(f"{sysconfig.get_path('purelib')}\n{block}\n")
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_a_clean_install_runs_and_sweeps_outside_the_checkout_with_no_compiler(clean, origin, tmp_path):
+    tools = clean / "env/bin"
+    call(tools / "pip", "uninstall", "--yes", "worldreps")
+    call(tools / "pip", "install", next(clean.glob("*.whl")) if origin == "wheel" else f"git+file://{clean}/source")
+    bare = {"cwd": tmp_path, "env": os.environ | {"PATH": str(tools), "CC": "", "PYTHONPATH": ""}}
     code = "from worldreps import _launch, pretrained; print(_launch.find_notebook('figures/fig3'), pretrained.load())"
-    notebook, model = call(python, "-c", code, cwd=tmp_path).split(" Run(")
-    assert notebook.startswith(str(site)) and os.path.exists(notebook) and "probe R²" in model
-    bare = os.environ | {"PATH": str(python.parent), "CC": ""}
-    call(python.with_name("worldreps"), "run", "--preset", "smoke", "--set", "device=cpu", cwd=tmp_path, env=bare)
+    notebook, model = call(tools / "python", "-c", code, **bare).split(" Run(")
+    assert notebook.startswith(str(clean / "env")) and os.path.exists(notebook) and "probe R²" in model
+
+    call("worldreps", "run", "--preset", "smoke", "--set", "device=cpu", **bare)
     (folder,) = tmp_path.glob("runs/smoke-*")
     assert Run(folder).record["attempts"][0]["path"] == "tree" and (folder / "report.html").exists()
+    call("worldreps", "sweep", "pretraining-no-curriculum", "--preset", "smoke", "--seeds", "0", **bare)
+    assert len(pd.read_csv(tmp_path / "reports/pretraining-no-curriculum/smoke/models.csv")) == 2
+    assert len(call("worldreps", "runs", **bare).splitlines()) == 1 + 3
+    status, _, err = finish(start("worldreps", "export", "laptop", "model", **bare))
+    assert status == 2 and "hf" in err and "Traceback" not in err
+
+
+@pytest.mark.full
+def test_the_tools_benchmark_writes_its_tables(tmp_path):
+    page = call(COMMAND, "bench", "--tools", "--preset", "smoke", "--reports", tmp_path)
+    table = pd.read_csv(tmp_path / "tools.csv")
+    assert set(table.part) == {"commands", "first", "again"} and all(f"| {what} |" in page for what in table.what)
 
 
 @pytest.mark.full

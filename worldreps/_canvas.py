@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['as_text', 'Canvas']
 
-# %% ../nbs/api/57_canvas.ipynb #c33d5ff9
+# %% ../nbs/api/57_canvas.ipynb #83e06a45
+from collections.abc import Callable
 from html import escape
 from typing import Any
 
@@ -19,7 +20,7 @@ from ._scenes import MAP, Scene, Subject
 def as_text(text: object) -> str:
     return escape(str(text), quote=False).replace("$", "&#36;")
 
-# %% ../nbs/api/57_canvas.ipynb #57b57f24
+# %% ../nbs/api/57_canvas.ipynb #6a0eebc4
 _LOOKS: dict[str, dict[str, Any]] = {
     "cities": {"mode": "markers", "hoverinfo": "text"},
     "island": {"mode": "markers", "marker": {"symbol": "circle-open", "color": COLOURS[ATLANTIS], "size": 4}},
@@ -33,6 +34,7 @@ _LOOKS: dict[str, dict[str, Any]] = {
         "line": {"color": "black"},
         "marker": {"size": 6},
         "textposition": "top center",
+        "textfont": {"color": "black", "size": 13},
     },
 }
 _NOTHING = np.full((1, 3), np.nan)
@@ -42,86 +44,93 @@ def _trace(part: str, side: int, flat: bool) -> Any:
     looks = {"hoverinfo": "skip", "visible": False, "name": part} | _LOOKS[part]
     if not flat:
         return go.Scatter3d(scene=f"scene{side + 1}", **looks)
-    return (go.Scattergl if part == "cities" else go.Scatter)(xaxis=f"x{side + 1}", yaxis=f"y{side + 1}", **looks)
+    return go.Scattergl(xaxis=f"x{side + 1}", yaxis=f"y{side + 1}", **looks)
 
 
+def _axes(points: np.ndarray, titles: list[str]) -> list[dict[str, Any]]:
+    """Axes that hold these points, with a margin."""
+    low, high = np.nanmin(points, 0), np.nanmax(points, 0)
+    margin = 0.05 * (high - low).max()
+    return [
+        {"title": {"text": title}, "range": [float(least - margin), float(most + margin)], "autorange": False}
+        for title, least, most in zip(titles, low, high)
+    ]
+
+# %% ../nbs/api/57_canvas.ipynb #2c5e732d
 class Canvas:
-    """Draws on a figure, which in the explorer is a widget."""
+    """Draws on a figure, which in the explorer is a widget. `on_click` hears of clicks on the first side's cities."""
 
-    def __init__(self, figure: go.Figure) -> None:
-        keys = [(part, side, flat) for side in (0, 1) for flat in (True, False) for part in _LOOKS]
-        self.figure, self._set, self._labelled = figure, dict[Any, Any](), dict[Any, Subject]()
-        self.traces = dict(zip(keys, figure.add_traces([_trace(*key) for key in keys]).data))
+    def __init__(self, figure: go.Figure, on_click: Callable[..., None] | None = None) -> None:
+        self.figure, self.on_click, self.sides, self.flat = figure, on_click, 0, True
+        self.traces, self._framed, self._labelled = dict[tuple[str, int], Any](), dict[int, Any](), dict[int, Subject]()
         note = {"xref": "paper", "yref": "paper", "y": 1, "yanchor": "bottom", "xanchor": "center", "showarrow": False}
-        camera = {"camera": {"eye": {"x": 0, "y": -1.3, "z": 1.6}}}
+        camera = {"camera": {"eye": {"x": 0, "y": -1.5, "z": 1.6}}}
         figure.update_layout(template="plotly_white", height=520, autosize=True, showlegend=False, hovermode="closest")
         figure.update_layout(margin={"l": 60, "r": 10, "t": 60, "b": 45}, annotations=[note | {"text": ""}] * 2)
         figure.update_layout(scene=camera, scene2=camera, xaxis2={"visible": False}, yaxis2={"visible": False})
 
-    def _label(self, key: tuple[str, int, bool], subject: Subject) -> None:
+    def arrange(self, sides: int, flat: bool) -> None:
+        """Make the traces for one side or two, flat or in 3D. This cannot be part of a batch of updates."""
+        if (sides, flat) != (self.sides, self.flat):
+            self.sides, self.flat, self.figure.data, self._framed, self._labelled = sides, flat, [], {}, {}
+            keys = [(part, side) for side in range(sides) for part in _LOOKS]
+            self.traces = dict(zip(keys, self.figure.add_traces([_trace(*key, flat) for key in keys]).data))
+            self.traces["cities", 0].on_click(self.on_click)
+
+    def _label(self, side: int, subject: Subject) -> None:
         """Send the names and the colours, which change only with the run."""
-        if self._labelled.get(key) is not subject:
-            self._labelled[key], world = subject, subject.world
-            colours, size = palette(world.regions), np.clip(300 / np.sqrt(len(world)), 3, 8) * (1 if key[2] else 0.5)
+        if self._labelled.get(side) is not subject:
+            self._labelled[side], world = subject, subject.world
+            colours, size = palette(world.regions), np.clip(300 / np.sqrt(len(world)), 3, 8) * (1 if self.flat else 0.5)
             order = {region: number for number, region in enumerate(colours)}
             scale = [[number / len(colours), colour] for number, colour in enumerate([*colours.values(), "black"])]
             marker = {"color": np.array([order[region] for region in world.regions]), "colorscale": scale, "size": size}
             names = [
                 f"{as_text(name)}<br>{as_text(region)}" for name, region in zip(world.cities["name"], world.regions)
             ]
-            self.traces[key].update(text=names, marker=marker | {"cmin": 0, "cmax": len(colours)})
+            self.traces["cities", side].update(text=names, marker=marker | {"cmin": 0, "cmax": len(colours)})
 
-    def _frame(self, side: int, sides: int, subject: Subject, view: str, flat: bool) -> None:
-        """Lay out a side's axes, only if they have changed, so that a zoom outlasts a step."""
-        if self._set.get(side) == (wanted := (sides, subject, view, flat)):
+    def _frame(self, side: int, subject: Subject, scene: Scene, view: str) -> None:
+        """Lay out a side's axes. The map's are those of the true world, and a zoom on it outlasts a step."""
+        if self._framed.get(side) == (subject, MAP) and view == MAP:
             return
-        self._set[side], number, xy = wanted, str(side + 1) * side, subject.world.xy
-        domain, margin = [[0, 1]] if sides == 1 else [[0, 0.47], [0.53, 1]], 0.05 * np.ptp(xy, axis=0).max()
-        titles = ["x (grid units)", "y (grid units)", "PC 1 of the rest"] if view == MAP else ["PC 1", "PC 2", "PC 3"]
-        axes: list[dict[str, Any]] = [{"title": {"text": title}, "autorange": True} for title in titles]
-        shape = np.ptp(xy, axis=0) + 2 * margin
-        for axis, low, size in zip(axes, xy.min(0) - margin, shape) if view == MAP else ():
-            axis |= {"range": [low, low + size], "autorange": False}
-        ratio = dict(zip("xyz", [*(1.7 * shape / shape.max()), 0.6]))
-        shared = {"visible": flat, "zeroline": False, "constrain": "domain"}
-        layout, tied = self.figure.layout, {"scaleanchor": f"x{number}", "anchor": f"x{number}"}
-        layout[f"xaxis{number}"].update(axes[0], domain=domain[side], anchor=f"y{number}", **shared)
-        layout[f"yaxis{number}"].update(axes[1] | tied, **shared)
-        layout[f"scene{number}"].update(dict(zip(["xaxis", "yaxis", "zaxis"], axes)), domain={"x": domain[side]})
-        layout[f"scene{number}"].update(aspectmode="manual" if view == MAP else "data", aspectratio=ratio)
-        layout.height = 380 if sides == 2 and flat and view == MAP and shape[0] > 1.5 * shape[1] else 520
-        layout.annotations[side].x = sum(domain[side]) / 2
+        self._framed[side], layout, number = (subject, view), self.figure.layout, "2" * side
+        if view == MAP:
+            axes = _axes(subject.world.xy, ["x (grid units)", "y (grid units)"])
+            axes.append({"title": {"text": "PC 1 of the rest"}, "range": None, "autorange": True})
+        else:
+            axes = _axes(scene.points, ["PC 1", "PC 2", "PC 3"])
+        shape = np.array([np.ptp(axis["range"]) for axis in axes if axis["range"]])
+        domain = [0, 1] if self.sides == 1 else [[0, 0.46], [0.54, 1]][side]
+        if self.flat:
+            shared = {"visible": True, "zeroline": False, "constrain": "domain"}
+            layout[f"xaxis{number}"].update(axes[0], domain=domain, anchor=f"y{number}", **shared)
+            layout[f"yaxis{number}"].update(axes[1], anchor=f"x{number}", scaleanchor=f"x{number}", **shared)
+        else:
+            ratio = dict(zip("xyz", [*((1.7 if self.sides == 1 else 1.1) * shape / shape.max()), 0.6]))
+            layout[f"scene{number}"].update(dict(zip(["xaxis", "yaxis", "zaxis"], axes)), domain={"x": domain})
+            layout[f"scene{number}"].update(aspectmode="manual", aspectratio=ratio)
+        layout.height = 360 if self.sides == 2 and self.flat and view == MAP and shape[0] > 1.5 * shape[1] else 520
+        layout.annotations[side].x = sum(domain) / 2
 
-    def clear(self, side: int, message: str = "", sides: int = 1) -> None:
+    def clear(self, side: int, message: str = "") -> None:
         """Empty one side."""
-        for (_, own, _), trace in self.traces.items():
-            if own == side:
-                trace.visible = False
-        self._set.pop(side, None)
+        for part in _LOOKS if side < self.sides else ():
+            self.traces[part, side].visible = False
+        self._framed.pop(side, None)
         for axis in "xy":
             self.figure.layout[f"{axis}axis{'2' * side}"].visible = False
-        self.figure.layout.annotations[side].update(
-            text=as_text(message).replace(". ", ".<br>"), x=(side + 0.5) / sides
-        )
+        text = as_text(message).replace(". ", ".<br>")
+        self.figure.layout.annotations[side].update(text=text, x=min((side + 0.5) / self.sides, 1))
 
-    def show(
-        self,
-        side: int,
-        sides: int,
-        subject: Subject,
-        scene: Scene,
-        view: str,
-        flat: bool,
-        overlays: dict[str, Any],
-        title: str,
-    ) -> None:
+    def show(self, side: int, subject: Subject, scene: Scene, view: str, overlays: dict[str, Any], title: str) -> None:
         """Draw a scene. `overlays` has the points of the other traces, and the "names" for those of "model"."""
-        self._frame(side, sides, subject, view, flat)
-        self._label(("cities", side, flat), subject)
+        self._frame(side, subject, scene, view)
+        self._label(side, subject)
         for part in _LOOKS:
             points = scene.points if part == "cities" else overlays.get(part, _NOTHING)
-            coordinates = dict(zip("xy" if flat else "xyz", np.ascontiguousarray(points.T, np.float32)))
-            self.traces[part, side, flat].update(coordinates, visible=points is not _NOTHING)
-            self.traces[part, side, not flat].visible = False
-        self.traces["model", side, flat].text = list(map(as_text, overlays.get("names", [])))
+            coordinates = dict(zip("xy" if self.flat else "xyz", np.ascontiguousarray(points.T, np.float32)))
+            self.traces[part, side].update(coordinates, visible=points is not _NOTHING)
+        names = overlays.get("names", [])  # a flat WebGL trace paints its labels, and reads no markup in them
+        self.traces["model", side].text = names if self.flat else list(map(as_text, names))
         self.figure.layout.annotations[side].text = "<br>".join(map(as_text, [*title.split("\n"), scene.caption]))

@@ -58,18 +58,16 @@ def _overlays(
         overlays |= {"truth": np.vstack([true[rows], gap])[path]} if on_map else {}
     return overlays
 
-# %% ../nbs/api/59_explorer.ipynb #cbf9019c
+# %% ../nbs/api/59_explorer.ipynb #16c06346
 class _Explorer:
     def __init__(self, folders: dict[str, Path], run: str, other: str, tasks: Iterable[Task]) -> None:
         self.subject, self.names = lru_cache(4)(lambda name: Subject(Run(folders[name]))), lru_cache(4)(_city_names)
         self.tasks, self.busy = {task.name: task for task in tasks}, False
         self.first: Subject | None = None
         self.controls = c = Controls(list(folders))
-        c.run.value, c.other.value, self.canvas = run, other, Canvas(c.figure)
+        c.run.value, c.other.value, self.canvas = run, other, Canvas(c.figure, self.pick)
         for control in c.inputs:
             control.observe(self.update, "value")
-        for flat in True, False:
-            self.canvas.traces["cities", 0, flat].on_click(self.pick)
         self.update()
         c.figure._repr_mimebundle_()  # plotly sends a figure's state when it is displayed, but not inside a box
 
@@ -84,8 +82,10 @@ class _Explorer:
             return
         self.busy, c = True, self.controls
         try:
+            shown = [name for name in (c.run.value, c.other.value) if name]
+            self.canvas.arrange(len(shown), flat=not c.solid.value)
             with c.figure.batch_update():
-                self.draw([name for name in (c.run.value, c.other.value) if name])
+                self.draw(shown)
         except InputError as error:  # a run was damaged or deleted
             self.canvas.clear(0, "This cannot be shown")
             self.canvas.clear(1)
@@ -108,7 +108,7 @@ class _Explorer:
             try:
                 scene = subject.scene(c.site, view, flat, atlantis)
             except InputError as error:
-                self.canvas.clear(side, str(error), len(shown))
+                self.canvas.clear(side, str(error))
                 continue
             overlays = _overlays(subject, scene, task, picked.get(side, []), view == MAP, atlantis)
             reply = (
@@ -116,7 +116,7 @@ class _Explorer:
                 if side in replies
                 else ""
             )
-            self.canvas.show(side, len(shown), subject, scene, view, flat, overlays, name + reply[:90])
+            self.canvas.show(side, subject, scene, view, overlays, name + reply[:90])
             drawn += 1
         if len(shown) == 1:
             self.canvas.clear(1)

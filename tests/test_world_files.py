@@ -1,0 +1,199 @@
+"""World files, as people save them."""
+
+import csv
+import io
+import json
+import zipfile
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from openpyxl import Workbook
+from scipy.spatial.distance import pdist
+from sklearn.metrics.pairwise import haversine_distances
+
+from worldreps import _sheets
+from worldreps.errors import InputError
+from worldreps.world import World, add_atlantis, read_world
+
+CLEAN = "name,lat,lon\nKöln,50.93,6.95\nNan,18.78,100.78\nNA,-22.56,17.08\nQuito,-0.23,-78.52\n"
+ROWS = [["name", "lat", "lon"], *([n, float(a), float(b)] for n, a, b in csv.reader(CLEAN.splitlines()[1:]))]
+
+
+def read(tmp_path, content, columns=""):
+    path = tmp_path / "cities.csv"
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return read_world(path, columns=columns)
+
+
+def workbook(**sheets):
+    book, saved = Workbook(write_only=True), io.BytesIO()
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(saved)
+    return saved.getvalue()
+
+
+def geojson(rows):
+    features = [
+        {"type": "Feature", "properties": {"NAME": name}, "geometry": {"type": "Point", "coordinates": [lon, lat, 9]}}
+        for name, lat, lon in rows[1:]
+    ]
+    return json.dumps({"type": "FeatureCollection", "features": features})
+
+
+def geonames(rows):
+    rest = "P\tPPL\tDE\t\t07\t\t\t\t1000\t\t58\tEurope/Berlin\t2024-01-01"
+    return "".join(f'{n}\t{name}\tx\t"a,b\t{lat}\t{lon}\t{rest}\n' for n, (name, lat, lon) in enumerate(rows[1:], 1))
+
+
+def zipped(files):
+    with zipfile.ZipFile(saved := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, text in files.items():
+            archive.writestr(name, text)
+    return saved.getvalue()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.encode("cp1252"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", " , "),
+        CLEAN.replace(",", ";").replace(".", ","),
+        CLEAN.replace("\n", ",,\n\n"),
+        CLEAN.replace("-", "\u2212"),
+        CLEAN.replace("ö", "o\u0308"),
+        CLEAN.replace("-78.52", "78.52° W").replace("50.93", '"50,93"'),
+        CLEAN.replace("name,lat,lon", '"City","Latitude (deg)",LNG'),
+        CLEAN.replace("name", "Ort"),
+        CLEAN.replace("-22.56", "22°33′36″S"),
+        workbook(notes=[["Nothing here"]], cities=[["My cities"], [], *([None, *row] for row in ROWS), [], [" "]]),
+        workbook(cities=[[str(cell).replace(".", ",") for cell in row] for row in ROWS]),
+        geojson(ROWS),
+        geojson(ROWS).encode("utf-16"),
+        geonames(ROWS),
+        zipped({"readme.txt": "About this dump", "DE.txt": geonames(ROWS)}),
+        "My cities, 2026\n\n" + CLEAN,
+        "\n".join(",".join(["x", *line.split(",")[::-1]]) for line in CLEAN.splitlines()),
+    ],
+    ids=lambda value: repr(value)[:30] if isinstance(value, str) else "bytes",
+)
+def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, content):
+    world = read(tmp_path, content)
+    assert (cities := world.cities).equals(read(tmp_path, CLEAN).cities)
+    assert cities.name.tolist() == ["Köln", "Nan", "NA", "Quito"]
+    assert cities[["x", "y"]].values.tolist() == [[70, 509], [1008, 188], [171, -226], [-785, -2]]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "is empty"),
+        (" \n\n", "is empty"),
+        ("name,lat,lon\n", "no cities"),
+        ("name,lat\nA,1\n", "no column called lon"),
+        ("name,lat,lat,lon\nA,1,2,3\n", "could each be lat"),
+        (CLEAN + "A,123,4\n", "line 6: the latitude 123 is outside -90 to 90"),
+        (CLEAN + "A,12,-181\n", "line 6: the longitude -181 is outside"),
+        (CLEAN + "A,nan,4\n", "line 6: the latitude 'nan' is not a number"),
+        (CLEAN + "A,4 E,4\n", "the latitude '4 E' is not a number"),
+        (CLEAN + "A,1\n", "line 6: the longitude '' is not a number"),
+        (CLEAN + "Total,46.92,46.29\n", "line 6: 'Total' looks like a spreadsheet's summary"),
+        (CLEAN + ",1,2\n", "line 6: the name is empty"),
+        (CLEAN + "A,47,1234,8,5\n", "line 6: it has more cells"),
+        (CLEAN.replace("Nan", '"Nan').replace("Quito", 'Quito"'), "line 3: a quoted cell runs over"),
+        ("name,lat,lon,note,source\nKöln,50,93,6,95,,\n", "line 2: it has more cells"),
+        ('name,lat,lon\n"Paris,48.85,2.35\n"Rome",41.9,12.5\n', "line 2: a quoted cell runs over"),
+        (b"PK\x03\x04\x00\x00", "damaged workbook or archive"),
+        (b"\xd0\xcf\x11\xe0\x00\x00", "not a text file"),
+        ("name;x;y\nA;1,234;5.678\nB;1;2\n", "line 2: the x 1,234 may have decimals or thousands"),
+        ("name,x,y\nA,1,2\nB,inf,2\n", "line 3: the x 'inf' is not a number"),
+        (CLEAN + "A,1°75′,4\n", "line 6: the latitude 1°75′ has 60 or more minutes"),
+        (workbook(cities=[["Title"], [], *ROWS, ["A", None, 4]]), "sheet cities, row 8: the latitude '' is not"),
+        (workbook(old=ROWS, new=ROWS), "places on the sheets old, new"),
+        (workbook(cities=ROWS)[:-200], "damaged workbook"),
+        (geojson(ROWS).replace('"Point"', '"LineString"', 1), "feature 1: it is a LineString"),
+        (geojson(ROWS).replace("18.78", "null"), "feature 2: the latitude 'None' is not"),
+        (geojson(ROWS)[:-9], "not whole GeoJSON"),
+        (geonames(ROWS) + "5\tCut short\n", "line 5: it has 2 cells"),
+    ],
+    ids=lambda value: repr(value)[:30] if isinstance(value, str) else "bytes",
+)
+def test_a_bad_file_is_refused_with_its_line_and_cause(tmp_path, content, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, content)
+
+
+def test_repeated_names_and_sheets_are_kept(tmp_path):
+    world = read(tmp_path, CLEAN + "Nan,18.78,100.78\n")
+    assert len(set(world.ids)) == 5
+
+
+def test_an_option_names_the_columns_and_the_sheet(tmp_path):
+    rows = [["lat", "Land", "Ort", "Breite", "Länge"], *([0, "Erde", *row] for row in ROWS[1:])]
+    content, clean = workbook(old=rows[:2], new=rows), read(tmp_path, CLEAN).fingerprint()
+    assert read(tmp_path, content, "name=ort, lat=Breite, lon=Länge, sheet=new").fingerprint() == clean
+    named = {"lat": "Breite", "lon": "Länge", "sheet": "new"}
+    assert set(read(tmp_path, content, named | {"region": "Land"}).regions) == {"Erde"}
+    with pytest.raises(InputError, match="no column called 'Stadt'"):
+        read(tmp_path, content, named | {"name": "Stadt"})
+
+
+@pytest.mark.parametrize(("lon", "lat"), [(6.96, 50.94), (180, -16.8), (15.6, 78.2)])
+def test_a_town_fills_the_grid_in_its_true_proportions(tmp_path, lon, lat):
+    places = np.random.default_rng(0).normal([lon, lat], [0.02, 0.01], (100, 2))
+    world = read(tmp_path, "lon,lat\n" + "".join(f"{(x + 180) % 360 - 180},{y}\n" for x, y in places))
+    assert len(np.unique(world.xy, axis=0)) == 100 and len(set(world.regions)) >= 6
+    truth = haversine_distances(np.radians(places[:, ::-1]))[np.triu_indices(100, 1)]
+    assert np.allclose(pdist(world.xy), truth * pdist(world.xy).sum() / truth.sum(), rtol=0.005, atol=1.5)
+    assert np.abs(add_atlantis(world).xy).max() <= 1800
+    assert read(tmp_path, world.to_csv()).fingerprint() == world.fingerprint()
+
+
+def test_a_town_that_an_outlier_keeps_small_is_pointed_out(tmp_path):
+    with pytest.warns(UserWarning, match="share 2 points"):
+        read(tmp_path, "name,lat,lon\nfar,-40,-100\n" + "".join(f"p{i},50.00{i},7.00{i}\n" for i in range(9)))
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1e-4, 0), (1e3, 5e6)])
+def test_a_plane_keeps_its_shape_in_any_unit_and_with_either_decimal_mark(tmp_path, scale, offset):
+    places = np.random.default_rng(0).integers(-800, 800, (50, 2))
+    clean = "name,x,y\n" + "".join(f"p,{x:.6f},{y:.6f}\n" for x, y in places * scale + offset)
+    world = read(tmp_path, clean)
+    assert np.allclose(pdist(world.xy), pdist(places), atol=1.5) and (scale != 1 or (world.xy == places).all())
+    assert read(tmp_path, clean.replace(",", ";").replace(".", ",")).fingerprint() == world.fingerprint()
+
+
+@given(
+    st.lists(st.text("'\"=+-@,;<$ aé東", min_size=1, max_size=6).map(str.strip).filter(bool), min_size=4, max_size=4)
+)
+def test_any_names_survive_being_saved(tmp_path_factory, names):
+    folder = tmp_path_factory.getbasetemp()
+    world = read(folder, CLEAN)
+    saved = World(world.cities.assign(name=names)).to_csv()
+    assert read(folder, saved).cities.name.tolist() == names
+    assert not any(row["name"].startswith(tuple("=+-@")) for row in csv.DictReader(io.StringIO(saved)))
+
+
+def test_a_large_world_gets_longer_ids_up_to_a_limit(tmp_path, monkeypatch):
+    content = "name,lat,lon\n" + "".join(f"p{i},{i % 90},{i // 90}\n" for i in range(9000))
+    world = add_atlantis(read(tmp_path, content))
+    assert len(set(world.ids)) == 9100 and len(world.label(0)) == len("c_12345")
+    monkeypatch.setattr(_sheets, "MAX_ROWS", 8999)
+    with pytest.raises(InputError, match="limit of 8,999 rows"):
+        read(tmp_path, content)
+    monkeypatch.setattr(_sheets, "MAX_ROWS", 3)
+    for content in geojson(ROWS), workbook(cities=ROWS), geonames(ROWS):
+        with pytest.raises(InputError, match="limit of 3 rows"):
+            read(tmp_path, content)
+    monkeypatch.setattr(_sheets, "MAX_BYTES", 10**6)
+    with pytest.raises(InputError, match="limit of 1 MB"):
+        read(tmp_path, zipped({"cities.csv": CLEAN + " " * 10**6}))
