@@ -1,11 +1,16 @@
+import json
 import os
 import shutil
+import subprocess
+from contextlib import ExitStack
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads
 
 import pytest
 from hypothesis import settings
+from processes import BIN, wait_for
 
+from worldreps._workers import connect
 from worldreps.job import plan
 from worldreps.pretraining import pretrain
 from worldreps.world import real_world
@@ -17,6 +22,28 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def own_store(tmp_path, monkeypatch):
     monkeypatch.setenv("WORLDREPS_RUNS", str(tmp_path / "runs"))
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """The address of a scheduler, and its two workers: three processes, started as a user would."""
+    file, local = tmp_path / "scheduler.json", ["--host", "127.0.0.1", "--no-dashboard"]
+    local += ["--dashboard-address", "127.0.0.1:0", "--scheduler-file", file]
+    with ExitStack() as stack:
+
+        def dask(*words):
+            quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+            process = stack.enter_context(subprocess.Popen([BIN / "dask", *words, *local], cwd=tmp_path, **quiet))
+            stack.callback(process.kill)
+            return process
+
+        scheduler = dask("scheduler", "--port", "0")
+        wait_for(lambda: file.exists() and file.read_text().endswith("}"), scheduler)
+        workers = [dask("worker", "--nthreads", "1", "--no-nanny", "--local-directory", tmp_path) for _ in range(2)]
+        address = json.loads(file.read_text())["address"]
+        with connect(0, address) as client:
+            client.wait_for_workers(2, timeout=300)
+        yield address, workers
 
 
 @pytest.fixture

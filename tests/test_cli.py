@@ -87,7 +87,7 @@ def hostile(tmp_path):
         ("sweep nowhere.py:mine", "there is no file nowhere.py"),
         ("runs --runs empty.csv", "is a file"),
         ("export labtop model", "Did you mean 'laptop'"),
-        ("export laptop model --step 1", "step 1"),
+        ("export laptop model --step 1", "only at the steps"),
         ("export laptop .", "holds other files"),
         ("bench --tools --recipe", "a benchmark of its own"),
         ("bench --set stepz=1", "Did you mean 'steps'"),

@@ -30,7 +30,7 @@ def assert_the_same_replies(run, folder, tasks):
         most = read_json(folder / "worldreps.json")["max_new_tokens"][task.name]
         written = model.generate(**prompts, max_new_tokens=most)[:, prompts.input_ids.shape[1] :]
         replies = [reply.partition("<eos>")[0] for reply in tokenizer.batch_decode(written)]
-        assert replies == ask(ours, run.tokenizer, questions)
+        assert replies == [reply.rstrip("…") for reply in ask(ours, run.tokenizer, questions)]  # our mark of no end
         first = prompts.input_ids[:1, prompts.attention_mask[0].bool()]
         assert torch.allclose(model(first).logits[..., : ours.head.out_features], ours(first), atol=1e-3)
 
@@ -40,7 +40,7 @@ def test_a_shipped_model_answers_alike_in_transformers(name, tmp_path):
     assert_the_same_replies(load(name), tmp_path, load(name).metrics["baselines"])
 
 
-@pytest.mark.parametrize("settings", ["text=char pad_answers=false", "text=word", "text=city"])
+@pytest.mark.parametrize("settings", ["text=paper pad_answers=false", "text=compact", "text=city"])
 def test_so_does_each_kind_of_text_with_a_task_of_ones_own(settings, tmp_path):
     tasks = ["distance", "compass", "count", EAST]
     run = pretrain(plan("smoke", tasks, settings=f"{settings} steps=30 checkpoints=1"), progress=False)

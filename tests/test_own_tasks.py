@@ -8,7 +8,6 @@ import pandas as pd
 import pytest
 from processes import BIN, call
 from sklearn.metrics.pairwise import haversine_distances
-from test_sweep import cluster  # noqa: F401
 
 from worldreps._user_code import pack
 from worldreps.errors import InputError
@@ -127,7 +126,8 @@ def test_a_job_reaches_a_process_that_has_none_of_the_users_files(in_two_files, 
     (tmp_path / "parcel").write_bytes(pack(job))
     for file in tmp_path.glob("*.py"):
         file.unlink()
-    code = "from worldreps._user_code import unpack; j = unpack('parcel'); print(j.name, *j.tasks[0].answer(j.world.xy[None, :2]))"
+    code = "from worldreps._user_code import unpack; j = unpack('parcel')"
+    code += "; print(j.name, *j.tasks[0].answer(j.world.xy[None, :2]))"
     name, answer = call(sys.executable, "-c", code, cwd=tmp_path).split()
     assert name == job.name and int(answer) == job.tasks[0].answer(job.world.xy[None, :2])[0] > 0
 
@@ -138,12 +138,12 @@ def test_a_stored_run_opens_without_the_code_and_is_fine_tuned_with_it(saved):
     assert "def on_globe" in "".join(run.record["own_tasks"]["great_circle"]["source"])
     replies = ask(run.model(), run.tokenizer, job.tests[1])
     assert run.task("great_circle").score(replies, job.tests[1].answers) == run.metrics["scores"]["great_circle"]
-    tuned = finetune(plan_finetuning(job, job.tasks[1], "steps=2"), progress=False)
+    tuned = finetune(plan_finetuning(job, job.tasks[1], settings="steps=2"), progress=False)
     assert tuned.curves.new_great_circle.notna().all() and tuned.record["parent"] == job.name
 
 
 @pytest.mark.full
-def test_the_commands_take_a_task_and_a_study_from_a_file(in_two_files, cluster, tmp_path):  # noqa: F811
+def test_the_commands_take_a_task_and_a_study_from_a_file(in_two_files, cluster, tmp_path):
     (elsewhere := tmp_path / "elsewhere").mkdir()
     words = ["--preset", "smoke", "--world", "clusters", "--tasks", in_two_files]
     call(BIN / "worldreps", "run", *words, cwd=elsewhere)

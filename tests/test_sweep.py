@@ -1,12 +1,10 @@
 """Sweeps on real clusters, with real kernels: ordered, failed, interrupted and robbed of a worker."""
 
-import json
 import os
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import nbformat
 import psutil
@@ -15,8 +13,9 @@ from processes import BIN, alive, assert_they_end, finish, start, wait_for
 from test_training import arrays
 
 from worldreps._store import is_complete
-from worldreps._studies import dry_run, open_results
+from worldreps._studies import open_results
 from worldreps._sweep import Step, run_steps
+from worldreps._sweeping import dry_run
 from worldreps._workers import Seat, connect, seat, share
 from worldreps.cities._steps import pretraining_step
 from worldreps.job import plan
@@ -101,28 +100,6 @@ def test_a_dry_run_lists_what_is_done_and_makes_nothing(tmp_path):
     assert done.startswith("done  smoke-angle-seed0") and left.startswith("left  smoke-crossing-seed0")
     assert count == "2 jobs: 1 done, 1 left." and estimate.startswith("Estimate: about")
     assert list(tmp_path.iterdir()) == [steps[0].folder]
-
-
-@pytest.fixture
-def cluster(tmp_path):
-    """The address of a scheduler, and its two workers: three processes, started as a user would."""
-    file, local = tmp_path / "scheduler.json", ["--host", "127.0.0.1", "--no-dashboard"]
-    local += ["--dashboard-address", "127.0.0.1:0", "--scheduler-file", file]
-    with ExitStack() as stack:
-
-        def dask(*words):
-            quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-            process = stack.enter_context(subprocess.Popen([BIN / "dask", *words, *local], cwd=tmp_path, **quiet))
-            stack.callback(process.kill)
-            return process
-
-        scheduler = dask("scheduler", "--port", "0")
-        wait_for(lambda: file.exists() and file.read_text().endswith("}"), scheduler)
-        workers = [dask("worker", "--nthreads", "1", "--no-nanny", "--local-directory", tmp_path) for _ in range(2)]
-        address = json.loads(file.read_text())["address"]
-        with connect(0, address) as client:
-            client.wait_for_workers(2, timeout=300)
-        yield address, workers
 
 
 @pytest.mark.full

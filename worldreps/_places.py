@@ -115,7 +115,7 @@ def _columns(header: list[str], rows: list[Row], named: Mapping[str, str]) -> di
     texts = (i for i in range(len(header)) if i not in found.values() and filled(i, r"[^\d\s.,:/+-]") > 0.5)
     return found if "name" in found or (first := next(texts, None)) is None else found | {"name": first}
 
-# %% ../nbs/api/03_place_files.ipynb #3cdc9f68
+# %% ../nbs/api/03_place_files.ipynb #875d6ce7
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:E[-+]?\d+)?"
 _DEGREES = re.compile(
     rf"""([-+NSEW]?)\s*({_NUMBER})\s*(?:[°º]\s*(?:({_NUMBER})\s*['′’]\s*(?:({_NUMBER})\s*(?:["″”]|'')\s*)?)?)?([NSEW]?)""",
@@ -137,6 +137,7 @@ def _degrees(cell: str, axis: str) -> float:
         raise InputError(f"the {axis} {cell} has 60 or more minutes or seconds. Correct it")
     if (value := degrees + minutes / 60 + seconds / 3600) > limit:
         raise InputError(f"the {axis} {cell} is outside -{limit} to {limit}. Correct it, or swap lat and lon")
+    value = round(value, 12) if minutes or seconds else value  # as if it had been written in decimals
     return -value if sign in ("-", "S", "W") else value
 
 # %% ../nbs/api/03_place_files.ipynb #de7f59f4

@@ -13,7 +13,12 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from .errors import InputError, check_name
 
-# %% ../nbs/api/17_config.ipynb #8f3bcb1d
+# %% ../nbs/api/17_config.ipynb #209fa13c
+def _check_heads(width: int, heads: int) -> None:
+    if width % heads:
+        raise ValueError(f"width={width} must be a multiple of heads={heads}")
+
+
 class BaseRecipe(BaseModel):
     """How to train a model of any world."""
 

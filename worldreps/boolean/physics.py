@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PHYSICS', 'simulate', 'Config', 'Predictor']
 
-# %% ../../nbs/api/48_boolean/06_physics.ipynb #c102d4ca
+# %% ../../nbs/api/48_boolean/06_physics.ipynb #3bede570
 from functools import partial
 from typing import Any, Literal, Self
 
@@ -17,8 +17,9 @@ from torch.nn import functional as F
 from .._blocks import Attention, Block, sites_of
 from .._experiment import Experiment, Trainable
 from ._layers import MixedRecipe, mixed
+from ..config import _check_heads
 from ..errors import check_name
-from ..model import Edits, Tapped
+from ..model import Edits, _Tapped
 
 # %% ../../nbs/api/48_boolean/06_physics.ipynb #d4ba4594
 _FRAMES, _GIVEN, _INTERVAL = 16, 3, 0.1
@@ -46,7 +47,7 @@ def simulate(
         places = torch.cat([between(-1, 1) + speeds * t, between(4, 6) - 9.8 * t**2 / 2], 2)
     return torch.cat([places, radii.expand(-1, _FRAMES, -1)], 2)
 
-# %% ../../nbs/api/48_boolean/06_physics.ipynb #12290e02
+# %% ../../nbs/api/48_boolean/06_physics.ipynb #e0afae70
 class Config(MixedRecipe):
     """A kind of motion, and the Transformer that predicts it."""
 
@@ -59,12 +60,11 @@ class Config(MixedRecipe):
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
-        if self.width % self.heads:
-            raise ValueError(f"width={self.width} must be a multiple of heads={self.heads}")
+        _check_heads(self.width, self.heads)
         return self
 
 
-class Predictor(Tapped):
+class Predictor(_Tapped):
     """From frames (trials, frames, numbers) to the positions in the frame after each."""
 
     def __init__(self, config: Config) -> None:

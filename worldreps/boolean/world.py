@@ -6,7 +6,7 @@
 __all__ = ['bijections', 'head', 'is_world_model', 'matching', 'World', 'chain_world', 'random_world', 'low_degree_tasks',
            'uniform_tasks', 'every_task']
 
-# %% ../../nbs/api/48_boolean/01_world.ipynb #c2506e60
+# %% ../../nbs/api/48_boolean/01_world.ipynb #b9e7efc0
 from itertools import permutations
 
 import numpy as np
@@ -15,13 +15,13 @@ from numpy.typing import ArrayLike
 from scipy.optimize import linear_sum_assignment
 
 from ..analysis import _correlations, _matrix
-from .fourier import check_bits, check_points, cube, degree, simplest, walsh
+from .fourier import _check_bits, _check_points, cube, degree, simplest, walsh
 from ..errors import InputError
 
-# %% ../../nbs/api/48_boolean/01_world.ipynb #e53d885a
+# %% ../../nbs/api/48_boolean/01_world.ipynb #110cb330
 def bijections(bits: int) -> np.ndarray:
     """Every one-to-one representation, a row for each. The first is the true one."""
-    check_bits(bits, 3, "every representation")  # in four there are 2 * 10**13
+    _check_bits(bits, 3, "every representation")  # in four there are 2 * 10**13
     return np.array(list(permutations(range(2**bits))))
 
 
@@ -55,12 +55,12 @@ def matching(representation: ArrayLike, latents: ArrayLike) -> float:
     alike = abs(_correlations(units, truth))
     return float(alike[linear_sum_assignment(alike, maximize=True)].mean())
 
-# %% ../../nbs/api/48_boolean/01_world.ipynb #2c5c78c0
+# %% ../../nbs/api/48_boolean/01_world.ipynb #34945abc
 class World:
     """What is seen for each value of the latents: a table (2**d, m) of 1 and -1, with no two rows alike."""
 
     def __init__(self, observations: ArrayLike) -> None:
-        self.observations = check_points(observations)
+        self.observations = _check_points(observations)
         if len(self.observations).bit_count() != 1 or len(np.unique(self.observations, axis=0)) < len(
             self.observations
         ):
@@ -107,7 +107,7 @@ def random_world(bits: int, seen: int, seed: int | Generator = 0) -> World:
     sets += [rng.choice(bits, rng.integers(2, 4), replace=False) for _ in range(seen - bits)]
     return World(np.column_stack([z[:, chosen].prod(1) for chosen in sets]) * rng.choice([-1, 1], seen))
 
-# %% ../../nbs/api/48_boolean/01_world.ipynb #669d4a2d
+# %% ../../nbs/api/48_boolean/01_world.ipynb #c02250a0
 def low_degree_tasks(bits: int, most: int, count: int, seed: int | Generator = 0) -> np.ndarray:
     """Tables (count, 2**bits) of degree `most`, with mean 0 and variance 1."""
     sizes = np.bitwise_count(np.arange(len(cube(bits))))
@@ -126,5 +126,5 @@ def uniform_tasks(bits: int, count: int, seed: int | Generator = 0) -> np.ndarra
 
 def every_task(bits: int) -> np.ndarray:
     """All the tables of 1 and -1."""
-    check_bits(bits, 4, "every Boolean function")
+    _check_bits(bits, 4, "every Boolean function")
     return cube(2**bits)

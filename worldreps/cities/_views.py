@@ -15,7 +15,7 @@ from plotly.subplots import make_subplots
 
 from .._regions import palette
 
-# %% ../../nbs/api/41_cities/04_views.ipynb #f228369d
+# %% ../../nbs/api/41_cities/04_views.ipynb #d4106d1b
 _AXES = [("pc1", "pc2", "pc3"), ("x", "y", "rest")]
 
 
@@ -60,6 +60,7 @@ def views(points: pd.DataFrame, cities: pd.DataFrame, caption: str) -> go.Figure
 
 def page(figure: go.Figure) -> str:
     """A figure as a page that stands alone."""
-    body = figure.to_html(full_html=False, div_id="views", default_height="92vh", config={"displaylogo": False})
+    config = {"displaylogo": False, "showSendToCloud": False}  # no upload button
+    body = figure.to_html(full_html=False, div_id="views", default_height="92vh", config=config)
     credit = "<p style='font: 12px sans-serif'>Drag to turn, and hover for a name. Cities from GeoNames, CC BY 4.0.</p>"
     return f'<!doctype html><html lang="en"><meta charset="utf-8"><title>worldreps</title>{body}{credit}</html>'

@@ -6,7 +6,7 @@
 __all__ = ['USUAL', 'FREE', 'CUED', 'UNSCALED', 'VARIANTS', 'FAR', 'NEAR', 'MEASURES', 'TIME', 'DYNAMICS', 'TUNING', 'steps',
            'who', 'of_role', 'slow']
 
-# %% ../../nbs/api/47_evidence/06_tables.ipynb #80a3df38
+# %% ../../nbs/api/47_evidence/06_tables.ipynb #ae3239a5
 from collections.abc import Iterator
 from functools import cache
 from itertools import product
@@ -25,7 +25,7 @@ from ..config import _parse
 from ..errors import InputError
 from .analysis import angles, fixed_points, ood_probe, selectivity, sparseness
 from .runs import _EVIDENCE, EvidenceRun
-from .theory import ideal_r_squared, r_squared, span_of, trilaterate
+from .theory import _span_of, ideal_r_squared, r_squared, trilaterate
 
 # %% ../../nbs/api/47_evidence/06_tables.ipynb #01076451
 _Changes = dict[str, Any]
@@ -83,7 +83,7 @@ def steps(preset: str, seed: int, settings: list[str], runs: Path) -> list[Step]
             listed.append(step_for(job, runs, _EVIDENCE.pace, role=role))
     return listed
 
-# %% ../../nbs/api/47_evidence/06_tables.ipynb #709893f6
+# %% ../../nbs/api/47_evidence/06_tables.ipynb #c283a80b
 def who(step: Step) -> dict[str, Any]:
     config = EvidenceRun(step.folder).config
     names = "network", "latents", "tasks", "sigma", "width", "correlation"
@@ -103,7 +103,7 @@ def _measures(folder: Path, finished: int) -> dict[str, float]:
     config, trials, normals = run.config, run.trials(), run.world.normals.double().numpy()
     points, (state, untrained) = trials.latents.numpy(), (run.states(trials, step)[:, -1] for step in (None, 0))
     averaged = trials.inputs[:, 1:-1, -(config.features if run.world.encoder else config.latents) :].mean(1).numpy()
-    everywhere, (inside, outside) = probe(state, points).predictions, span_of(normals)
+    everywhere, (inside, outside) = probe(state, points).predictions, _span_of(normals)
     found = {"accuracy": run.metrics["accuracy"], "ood": ood_probe(state, points), "id": r_squared(everywhere, points)}
     found |= {"untrained": ood_probe(untrained, points), "averaged": ood_probe(averaged, points)}
     found |= {f"ridge_{ridge:g}": ood_probe(state, points, ridge) for ridge in (1e-4, 1e-2, 1)}

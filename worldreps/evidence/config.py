@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['PRESETS', 'Config']
 
-# %% ../../nbs/api/47_evidence/01_config.ipynb #d95cbcb5
+# %% ../../nbs/api/47_evidence/01_config.ipynb #ebf9ef80
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ..config import BaseRecipe
+from ..config import BaseRecipe, _check_heads
 
-# %% ../../nbs/api/47_evidence/01_config.ipynb #7fd218e5
+# %% ../../nbs/api/47_evidence/01_config.ipynb #88cbea35
 class Config(BaseRecipe):
     """Everything about a network of the evidence world but its seed."""
 
@@ -48,8 +48,8 @@ class Config(BaseRecipe):
             raise ValueError(f"family={self.family} needs latents=2")
         if self.family in ("hyperbolic", "interleaved") and self.tasks % 4:
             raise ValueError(f"family={self.family} shares its tasks among four quadrants, and tasks={self.tasks}")
-        if self.network == "transformer" and self.width % self.heads:
-            raise ValueError(f"width={self.width} must be a multiple of heads={self.heads}")
+        if self.network == "transformer":
+            _check_heads(self.width, self.heads)
         return self
 
 # %% ../../nbs/api/47_evidence/01_config.ipynb #8be49b42

@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['Recurrent', 'Network']
 
-# %% ../../nbs/api/47_evidence/03_networks.ipynb #f0386d03
+# %% ../../nbs/api/47_evidence/03_networks.ipynb #2d5f3a0d
 import torch
 from torch import Tensor, nn
 
 from .._blocks import Attention, Block, sites_of
 from .config import Config
-from ..model import Edits, Tap, Tapped
+from ..model import Edits, Tap, _Tapped
 
-# %% ../../nbs/api/47_evidence/03_networks.ipynb #e6815381
+# %% ../../nbs/api/47_evidence/03_networks.ipynb #5ef174a5
 class Recurrent(nn.Module):
     """A leaky or a non-leaky RNN."""
 
@@ -56,7 +56,7 @@ class _Transformer(nn.Module):
         return self.norm(self.block(self.drop(self.inward(inputs)), tap))
 
 
-class Network(Tapped):
+class Network(_Tapped):
     """The network that `config.network` names, and its readout."""
 
     def __init__(self, config: Config, channels: int, outputs: int) -> None:

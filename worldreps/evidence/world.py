@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Trials', 'World']
 
-# %% ../../nbs/api/47_evidence/02_world.ipynb #f59acea3
+# %% ../../nbs/api/47_evidence/02_world.ipynb #b5342a95
 from typing import NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from torch import Generator, Tensor, nn
 from torch.nn import functional as F
 
 from .config import Config
-from .theory import even_normals
+from .theory import _even_normals
 
 # %% ../../nbs/api/47_evidence/02_world.ipynb #5d3953c7
 def _points(config: Config, count: int, generator: Generator) -> Tensor:
@@ -45,7 +45,7 @@ def _to_bound(drift: Tensor) -> Tensor:
     side = (totals.sign() * ((reached == 1) & (totals.abs() >= 5))).sum(1, keepdim=True)
     return torch.where(reached > 0, 5 * side, totals)
 
-# %% ../../nbs/api/47_evidence/02_world.ipynb #247be821
+# %% ../../nbs/api/47_evidence/02_world.ipynb #2c1dea6e
 class Trials(NamedTuple):
     latents: Tensor  # (trials, latents)
     evidence: Tensor  # (trials, samples, latents), before the encoder
@@ -68,7 +68,7 @@ class World(nn.Module):
         random = F.normalize(torch.randn(4096, config.latents), dim=1)  # networks differ in one thing at a time
         self.encoder = nn.ModuleList([] if config.encoder == "none" else layers).requires_grad_(False)
         self.even = config.latents == 2 and config.normals == "even"
-        normals = torch.tensor(even_normals(config.tasks)).float() if self.even else random[: config.tasks].clone()
+        normals = torch.tensor(_even_normals(config.tasks)).float() if self.even else random[: config.tasks].clone()
         self.register_buffer("normals", normals)
         self.channels = 1 + 2 * (config.family == "cued") + (config.features if self.encoder else config.latents)
         self.outputs = {"cued": 1, "interleaved": 2 * config.tasks}.get(config.family, config.tasks)

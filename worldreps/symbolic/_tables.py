@@ -6,7 +6,7 @@
 __all__ = ['COUNTS', 'SCRATCH', 'SCORES', 'LESSONS', 'job_of', 'model_steps', 'within_size', 'sizes_for', 'targets_of', 'implied',
            'who', 'is_nested', 'probes', 'lengths']
 
-# %% ../../nbs/api/44_symbolic/06_tables.ipynb #8e016c4c
+# %% ../../nbs/api/44_symbolic/06_tables.ipynb #f5c0ba72
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import groupby
@@ -25,7 +25,7 @@ from ..analysis import probe
 from ._learning import batches, loss
 from .config import Config
 from .model import Network
-from .questions import Numbers, SymbolicWorld, draw, majority, sizes_of, specimens
+from .questions import Numbers, SymbolicWorld, _sizes_of, draw, majority, specimens
 from .runs import SymbolicJob, SymbolicRun, get_world, plan, plan_lessons
 from .text import Text
 from ..training import Stepper
@@ -93,7 +93,7 @@ def implied(world: SymbolicWorld, config: Config, trained: Iterable[str]) -> set
         unexplained += np.square(rows - x @ np.linalg.lstsq(x, rows, rcond=1e-9)[0]).sum()
     return set(table.columns[unexplained < 1e-6])
 
-# %% ../../nbs/api/44_symbolic/06_tables.ipynb #09f42277
+# %% ../../nbs/api/44_symbolic/06_tables.ipynb #84b967b4
 def who(step: Step) -> dict[str, Any]:
     tasks = step.parameters["tasks"].split(",")
     return {"seed": step.parameters["seed"], "role": step.role, "count": len(tasks), "first": tasks[0]}
@@ -117,7 +117,7 @@ def _probes(world: SymbolicWorld, steps: list[Step]) -> Iterator[dict[str, Any]]
 def _lengths(world: SymbolicWorld, step: Step) -> Iterator[dict[str, Any]]:
     run, config = SymbolicRun(step.folder), job_of(world, step).config
     for task in (task for task in run.tasks if task not in world.memorised):
-        for size in range(sizes_of(world, config, "test")[0], config.longest_test + 1):
+        for size in range(_sizes_of(world, config, "test")[0], config.longest_test + 1):
             questions, guess = _exam(world, config, task, size)
             where = {"task": task, "size": size, "beyond": max(size - config.longest, 0)}
             untrained = run.accuracy(questions, step=0) if len(run.tasks) == 1 else np.nan

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['Config', 'FewShot']
 
-# %% ../../nbs/api/44_symbolic/00_config.ipynb #128f817f
+# %% ../../nbs/api/44_symbolic/00_config.ipynb #6040f484
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from ..config import BaseRecipe
+from ..config import BaseRecipe, _check_heads
 
-# %% ../../nbs/api/44_symbolic/00_config.ipynb #f5a766a1
+# %% ../../nbs/api/44_symbolic/00_config.ipynb #b4abe34a
 class Config(BaseRecipe):
     """Everything about a model of a symbolic world but its tasks and its seed."""
 
@@ -39,8 +39,7 @@ class Config(BaseRecipe):
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
-        if self.width % self.heads:
-            raise ValueError(f"width={self.width} must be a multiple of heads={self.heads}")
+        _check_heads(self.width, self.heads)
         if not self.shortest <= self.longest < self.longest_test:
             raise ValueError(
                 f"shortest={self.shortest}, longest={self.longest} and longest_test={self.longest_test} must rise"

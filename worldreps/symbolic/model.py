@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['Network']
 
-# %% ../../nbs/api/44_symbolic/03_model.ipynb #7f4f1b1f
+# %% ../../nbs/api/44_symbolic/03_model.ipynb #f59cae0d
 from functools import partial
 
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .._blocks import Attention, Block, sites_of
-from ..model import Edits, Tap, Tapped
+from ..model import Edits, Tap, _Tapped
 from .config import Config
 
 # %% ../../nbs/api/44_symbolic/03_model.ipynb #47206939
@@ -28,8 +28,8 @@ class _Mixer(nn.Module):
         hidden = F.gelu(self.first.weight[:n, :n].tril() @ x + self.first.bias[:n, None])
         return self.second.weight[:n, :n].tril() @ hidden + self.second.bias[:n, None]
 
-# %% ../../nbs/api/44_symbolic/03_model.ipynb #e9bcff40
-class Network(Tapped):
+# %% ../../nbs/api/44_symbolic/03_model.ipynb #9d0a3921
+class Network(_Tapped):
     """The Transformer or the causal MLP, as `config.model` says. The embedding also reads the output."""
 
     def __init__(self, config: Config, vocabulary: int, seed: int = 0) -> None:

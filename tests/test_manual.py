@@ -1,0 +1,80 @@
+"""The manual's links, its commands, and the pages that are too slow for nbdev_test."""
+
+import re
+import shlex
+import shutil
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+from processes import BIN, ROOT, call
+from typer.main import get_command
+
+from worldreps._cli import app
+from worldreps.world import real_world
+
+
+def prose(path):
+    if path.suffix == ".md":
+        return path.read_text("utf-8")
+    return "\n".join(cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "markdown")
+
+
+PAGES = {path: prose(path) for pattern in ("*.md", "nbs/**/*.ipynb", "reports/**/*.md") for path in ROOT.glob(pattern)}
+PAGES = {path: text for path, text in PAGES.items() if ".ipynb_checkpoints" not in path.parts}
+COMMANDS = {
+    line.partition(" #")[0].strip()
+    for text in PAGES.values()
+    for block in re.findall(r"```sh\n(.*?)```", text, re.DOTALL)
+    for line in block.splitlines()
+    if line.startswith("worldreps ")
+}
+
+
+def test_every_link_leads_somewhere_and_every_page_of_the_guide_is_listed():
+    links = {path: re.findall(r"\]\((?!https?:|#)([^)#\s]+)", text) for path, text in PAGES.items()}
+    assert [(path.name, link) for path in links for link in links[path] if not (path.parent / link).exists()] == []
+    for contents in ROOT / "README.md", ROOT / "nbs/index.ipynb":
+        assert set(ROOT.glob("nbs/guide/*.ipynb")) <= {contents.parent / link for link in links[contents]}
+
+
+def test_every_command_has_only_options_that_exist():
+    assert len(COMMANDS) > 20
+    for _, name, *words in map(shlex.split, COMMANDS):
+        get_command(app).commands[name].make_context(name, words)
+
+
+def test_the_readmes_python_runs(capsys):
+    for block in re.findall(r"```python\n(.*?)```", PAGES[ROOT / "README.md"], re.DOTALL):
+        exec(block, {})
+    assert float(capsys.readouterr().out.split()[0]) > 0.9
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("line", sorted(line for line in COMMANDS if not re.search(r" bench|ADDRESS", line)))
+def test_each_command_works_in_small(line, tmp_path):
+    """Runs are cut short and sweeps are dry. Other tests have whole sweeps, a cluster and the benchmarks."""
+    cities = real_world(60).cities[["name", "lat", "lon"]]
+    cities.to_csv(tmp_path / "cities.csv", index=False)
+    cities.to_csv(tmp_path / "orte.csv", index=False, header=["Ort", "Breite", "Länge"])
+    shutil.copy(ROOT / "nbs/guide/own_task.ipynb", tmp_path)
+    _, name, *words = shlex.split(line)
+    small = {"run": ["--preset", "smoke", "--set", "steps=2"], "sweep": ["--preset", "smoke", "--dry-run"]}
+    out = call(BIN / "worldreps", name, *words, *small.get(name, []), cwd=tmp_path)
+    assert {"run": "Report: ", "sweep": " jobs: ", "export": "Model: ", "world": "id,name", "sample": ")="}[name] in out
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("page", ["own_task", "gpt2"])
+def test_a_slow_page_runs_and_its_assertions_hold(page, tmp_path):
+    if page == "gpt2":
+        from huggingface_hub import snapshot_download
+
+        try:
+            files = ["config.json", "tokenizer*.json", "vocab.json", "merges.txt", "model.safetensors"]
+            snapshot_download("openai-community/gpt2", allow_patterns=files)
+        except Exception as error:  # each layer of the network raises its own kind
+            pytest.skip(f"GPT-2 cannot be downloaded: {error}")
+    notebook = nbformat.read(ROOT / f"nbs/guide/{page}.ipynb", 4)
+    assert any("assert " in cell.source for cell in notebook.cells)
+    NotebookClient(notebook, timeout=1800, resources={"metadata": {"path": tmp_path}}).execute()
