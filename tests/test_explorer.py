@@ -84,7 +84,8 @@ def test_a_stored_run_opens_with_its_own_names_and_tasks_and_a_damaged_one_says_
     (tmp_path / "odd.csv").write_text("\n".join(["name,lat,lon,region", *rows]))
     east = define_task(cities=2, labels=["WEST", "EAST"], name="east")(lambda p: p[:, 1, 0] > p[:, 0, 0])
     run = pretrain(plan("smoke", [east, "count"], settings="steps=2", world=tmp_path / "odd.csv"), progress=False)
-    for tasks, truth in [((), "unknown"), ([east], "EAST")]:
+    edited = define_task(cities=2, labels=["WEST", "EAST"], name="east")(lambda p: p[:, 1, 0] < p[:, 0, 0])
+    for tasks, truth in [((), "unknown"), ([edited], "unknown"), ([east, edited], "EAST")]:
         explorer, c = opened("laptop", tasks=tasks)
         c.run.value, c.task.value = run.folder.name, "east"
         c.cities[0].value, c.cities[1].value = names[:2]
@@ -100,6 +101,13 @@ def test_a_stored_run_opens_with_its_own_names_and_tasks_and_a_damaged_one_says_
     assert "damaged" in title(c)
     with pytest.raises(InputError, match="Did you mean 'laptop'"):
         opened("labtop")
+
+
+def test_a_world_that_is_all_atlantis_is_shown():
+    world = load("atlantis-angle").world.within("Atlantis")
+    explorer, c = opened(pretrain(plan("smoke", "angle", settings="steps=2", world=world), progress=False))
+    c.solid.value, c.view.value = True, COMPONENTS
+    assert np.isfinite(drawn(explorer)).all()
 
 
 @pytest.fixture

@@ -47,13 +47,13 @@ def test_so_does_each_kind_of_text_with_a_task_of_ones_own(settings, tmp_path):
     assert_the_same_replies(run, tmp_path / "model", tasks)
 
 
-def test_an_export_replaces_only_an_export(tmp_path):
+def test_an_export_takes_any_checkpoint_and_replaces_nothing(tmp_path):
     run = load(ROOT / "tests/data/run-format-1")
-    before = (export(run, tmp_path, step=0) / "model.safetensors").read_bytes()
-    assert (export(run, tmp_path) / "model.safetensors").read_bytes() != before
-    (tmp_path / "worldreps.json").unlink()
+    before = (export(run, tmp_path / "first", step=0) / "model.safetensors").read_bytes()
+    assert (export(run, tmp_path / "last") / "model.safetensors").read_bytes() != before
     with pytest.raises(InputError, match="holds other files"):
-        export(run, tmp_path)
+        export(run, tmp_path / "first")
+    assert (tmp_path / "first/model.safetensors").read_bytes() == before
 
 
 def test_a_names_representation_is_the_state_at_its_last_token_whatever_else_is_read(tmp_path):

@@ -1,5 +1,6 @@
 """A user's own tasks and studies: their identity, their mistakes, and their way to a worker."""
 
+import runpy
 import sys
 
 import nbformat
@@ -17,6 +18,7 @@ from worldreps.pretraining import ask, pretrain
 from worldreps.store import Run
 from worldreps.study import Study, sweep
 from worldreps.task import define_task, get_task
+from worldreps.world import real_world
 
 HELPER = """
 import numpy as np
@@ -54,8 +56,7 @@ def saved(tmp_path):
 def in_two_files(saved, tmp_path):
     """The task, with its helper in a module that only its own folder holds."""
     (tmp_path / "my_helpers.py").write_text(HELPER)
-    yield saved("from my_helpers import on_globe" + TASK)
-    sys.modules.pop("my_helpers", None)
+    return saved("from my_helpers import on_globe" + TASK)
 
 
 def test_a_task_in_degrees_agrees_with_the_haversine_formula(saved):
@@ -82,8 +83,50 @@ def test_a_runs_name_follows_the_code_even_where_the_answers_do_not_change(saved
     assert (plan("smoke", saved((HELPER + TASK).replace(old, new))).name == before) == same
 
 
+@pytest.mark.parametrize(
+    "holder",
+    [
+        "from types import SimpleNamespace\nk = SimpleNamespace(least=0)",
+        "from fractions import Fraction\nclass k: least = Fraction(0)",
+        "class K:\n    @property\n    def least(self): return 0\nk = K()",
+        "class Base: least = 0\nclass K(Base): pass\nk = K()",
+        "from dataclasses import dataclass\n@dataclass(slots=True)\nclass K: least: int\nk = K(0)",
+    ],
+)
+def test_a_constant_counts_wherever_it_is_kept(saved, holder):
+    task = HELPER + TASK.replace("return RADIUS", "return 0 * int(k.least) + RADIUS")
+    first, again, edited = (
+        plan("smoke", saved(each + task)).name for each in (holder, holder, holder.replace("0", "5"))
+    )
+    assert first == again != edited
+
+
+def test_an_edited_helper_is_read_afresh_and_code_that_was_not_reloaded_keeps_a_name_of_its_own(
+    in_two_files, saved, tmp_path
+):
+    before = plan("smoke", in_two_files)
+    (tmp_path / "my_helpers.py").write_text(HELPER.replace("np.sin(lat)]", "0 * np.sin(lat)]"))
+    assert (plan("smoke", in_two_files).tests[0].answers != before.tests[0].answers).any()
+
+    saved()
+    old = runpy.run_path(tmp_path / "mine.py")["great_circle"]
+    edited = saved((HELPER + TASK).replace("clip(-1, 1)", "clip(-1, 2)"))
+    with pytest.warns(UserWarning, match="great_circle has changed on disk"):
+        assert plan("smoke", old).name != plan("smoke", edited).name
+
+
+def test_a_task_in_degrees_is_refused_on_a_plane(saved, tmp_path):
+    real_world(60).cities[["name", "lon", "lat"]].to_csv(
+        file := tmp_path / "xy.csv", header=["name", "X", "Y"], index=False
+    )
+    with pytest.raises(InputError, match="--columns lon=x,lat=y"):
+        plan("smoke", saved(), world=file)
+    assert (plan("smoke", saved(), world=file, columns="lon=x,lat=y").world.xy == real_world(60).xy).all()
+
+
 def test_a_notebook_names_the_same_run_as_a_script_and_runs_no_further_than_the_task(saved, tmp_path):
-    cells = map(nbformat.v4.new_code_cell, ["%matplotlib inline", HELPER, TASK, "1 / 0"])
+    magics = ["%matplotlib inline", "len?", "%%bash\nexit 1", "if True:\n    !false", "display(1)"]
+    cells = map(nbformat.v4.new_code_cell, [*magics, HELPER, TASK.replace("RADIUS =", "%time RADIUS ="), "1 / 0"])
     nbformat.write(nbformat.v4.new_notebook(cells=list(cells)), tmp_path / "mine.ipynb")
     assert plan("smoke", f"{tmp_path}/mine.ipynb:great_circle").name == plan("smoke", saved()).name
 

@@ -78,6 +78,8 @@ def zipped(files):
         workbook(notes=[["Nothing here"]], cities=[["My cities"], [], *([None, *row] for row in ROWS), [], [" "]]),
         workbook(cities=[[str(cell).replace(".", ",") for cell in row] for row in ROWS]),
         geojson(ROWS),
+        geojson(ROWS).replace("{", '{"crs": {"properties": {"name": "EPSG::7844"}}, ', 1),
+        CLEAN.replace("lon\n", "lon,address\n").replace("6.95", '6.95,"12 High St, Flat 2, Leeds\nUK"'),
         geojson(ROWS).encode("utf-16"),
         geonames(ROWS),
         zipped({"readme.txt": "About this dump", "DE.txt": geonames(ROWS)}),
@@ -107,6 +109,10 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, content):
         (CLEAN + "A,4 E,4\n", "the latitude '4 E' is not a number"),
         (CLEAN + "A,1\n", "line 6: the longitude '' is not a number"),
         (CLEAN + "Total,46.92,46.29\n", "line 6: 'Total' looks like a spreadsheet's summary"),
+        (CLEAN + "Mean (4 cities):,1,2\n", "looks like a spreadsheet's summary"),
+        ("name,lat,NS,lon\nA,13.5,S,17\nB,2,N,3\n", "line 1: 'lat' has no signs"),
+        ("name,lat,Longitude (°W)\nA,13.5,17\n", "says west"),
+        ("name\tx\ty\nA\t2.587\t836\n", "may have decimals or thousands"),
         (CLEAN + ",1,2\n", "line 6: the name is empty"),
         (CLEAN + "A,47,1234,8,5\n", "line 6: it has more cells"),
         (CLEAN.replace("Nan", '"Nan').replace("Quito", 'Quito"'), "line 3: a quoted cell runs over"),
@@ -145,6 +151,21 @@ def test_an_option_names_the_columns_and_the_sheet(tmp_path):
     assert set(read(tmp_path, content, named | {"region": "Land"}).regions) == {"Erde"}
     with pytest.raises(InputError, match="no column called 'Stadt'"):
         read(tmp_path, content, named | {"name": "Stadt"})
+
+
+def test_of_two_columns_that_differ_by_case_either_can_be_named(tmp_path):
+    for title, name in ("name", "Köln"), ("NAME", "COLOGNE"):
+        assert read(tmp_path, "name,lat,lon,NAME\nKöln,51,7,COLOGNE\n", {"name": title}).cities.name[0] == name
+
+
+def test_a_cell_merged_down_a_column_belongs_to_each_of_its_rows(tmp_path):
+    book = Workbook()
+    for row, region in zip([ROWS[0], [None] * 3, *ROWS[1:]], ["region", None, "Old", None, None, None]):
+        book.active.append([*row, region])
+    for cells in "A1:A2", "B1:B2", "C1:C2", "D1:D2", "D3:D5":
+        book.active.merge_cells(cells)
+    book.save(saved := io.BytesIO())
+    assert read(tmp_path, saved.getvalue()).regions.tolist() == ["Old", "Old", "Old", "No region"]
 
 
 @pytest.mark.parametrize(("lon", "lat"), [(6.96, 50.94), (180, -16.8), (15.6, 78.2)])

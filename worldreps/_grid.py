@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-# %% ../nbs/api/04_grid.ipynb #902c95ae
+# %% ../nbs/api/04_grid.ipynb #b76dfefa
 FRAME = np.array([1800, 900])  # the largest x and y
 
 
@@ -28,6 +28,7 @@ class Grid:
     east: float = 10.0  # units a degree
     north: float = 10.0
     unit: str = "0.1°"
+    planar: bool = False  # whether the degrees are made up
 
     def exact(self, degrees: ArrayLike) -> np.ndarray:
         """Longitudes and latitudes, of shape (..., 2), in grid units."""
@@ -71,11 +72,11 @@ def fit_grid(degrees: np.ndarray) -> Grid:
         return PAPER
     return Grid(middle_lon, middle_lat, zoom * shrink, zoom, f"about {float(f'{111_195 / zoom:.2g}'):,g} m")
 
-# %% ../nbs/api/04_grid.ipynb #461799d8
+# %% ../nbs/api/04_grid.ipynb #c9eb44ae
 def lay_out(xy: np.ndarray) -> tuple[np.ndarray, Grid]:
     """Made-up longitudes and latitudes for planar coordinates, and their grid."""
     zoom = 1.0
     if not (_is_fine(xy) and (np.abs(xy) <= FRAME).all()):
         zoom = _zoom(np.ptp(xy, axis=0))
         xy = zoom * (xy - (xy.min(0) + xy.max(0)) / 2)
-    return np.rint(xy) / 10, Grid(unit=f"{1 / zoom:,g} of the file's units")
+    return np.rint(xy) / 10, Grid(unit=f"{1 / zoom:,g} of the file's units", planar=True)

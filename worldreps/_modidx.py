@@ -294,6 +294,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                     'worldreps.explorer._overlays': ('api/explorer.html#_overlays', 'worldreps/explorer.py'),
                                     'worldreps.explorer._row_of': ('api/explorer.html#_row_of', 'worldreps/explorer.py'),
                                     'worldreps.explorer._strokes': ('api/explorer.html#_strokes', 'worldreps/explorer.py'),
+                                    'worldreps.explorer._task_of': ('api/explorer.html#_task_of', 'worldreps/explorer.py'),
                                     'worldreps.explorer.explore': ('api/explorer.html#explore', 'worldreps/explorer.py')},
             'worldreps.finetuning': { 'worldreps.finetuning._Update': ('api/finetuning.html#_update', 'worldreps/finetuning.py'),
                                       'worldreps.finetuning._Update.__init__': ( 'api/finetuning.html#_update.__init__',

@@ -16,7 +16,7 @@ import pandas as pd
 from ._sheets import Row, Sheet, check_rows, read_sheets, unguarded
 from .errors import InputError, check_name
 
-# %% ../nbs/api/03_place_files.ipynb #281d2636
+# %% ../nbs/api/03_place_files.ipynb #f6185870
 Columns = Mapping[str, str] | str
 _USUAL = {
     "name": "name cityname placename city place town",
@@ -45,7 +45,8 @@ def parse_columns(columns: Columns) -> dict[str, str]:
 def _find(role: str, header: list[str], named: Mapping[str, str]) -> list[int]:
     """The columns that could have a role."""
     if role in named:
-        return [i for i, cell in enumerate(header) if cell.casefold() == named[role].casefold()]
+        alike = [i for i, cell in enumerate(header) if cell.casefold() == named[role].casefold()]
+        return [i for i in alike if header[i] == named[role]] or alike
     if role in ("lat", "lon", "x", "y") and header[0] in ("@lon", "@x") and not named.keys() & {"lat", "lon", "x", "y"}:
         return [i for i in (0, 1) if header[i] == f"@{role}"]  # a GeoJSON point's own
     keys, usual = [re.sub(r"\(.*\)|\[.*\]|[\W_]", "", cell.lower()) for cell in header], _USUAL[role].split()
@@ -95,7 +96,7 @@ def _header(sheets: list[Sheet], named: Mapping[str, str], path: Path) -> tuple[
         raise InputError(f"{path} has places on the sheets {', '.join(names)}. Choose: --columns sheet={names[0]}")
     return found[0]
 
-# %% ../nbs/api/03_place_files.ipynb #72378dcd
+# %% ../nbs/api/03_place_files.ipynb #4f6443b0
 def _columns(header: list[str], rows: list[Row], named: Mapping[str, str]) -> dict[str, int]:
     def filled(column: int, pattern: str) -> float:
         cells = [cells[column] for _, cells in rows[:1000] if column < len(cells)]
@@ -106,7 +107,8 @@ def _columns(header: list[str], rows: list[Row], named: Mapping[str, str]) -> di
     for role in *pair, "name", "region":
         if len(at := _find(role, header, named)) > 1:
             titles = " and ".join(repr(header[i]) for i in at)
-            raise InputError(f"{titles} could each be {role}. Rename one, or choose: --columns {role}={header[at[0]]}")
+            choice = f", or choose: --columns {role}={header[at[0]]}" * (header.count(header[at[0]]) == 1)
+            raise InputError(f"{titles} could each be {role}. Rename one{choice}")
         if role in named and not at:
             raise InputError(f"there is no column called {named[role]!r}. Choose from: {', '.join(header)[:300]}")
         found |= {role: at[0]} if at else {}
@@ -140,7 +142,7 @@ def _degrees(cell: str, axis: str) -> float:
     value = round(value, 12) if minutes or seconds else value  # as if it had been written in decimals
     return -value if sign in ("-", "S", "W") else value
 
-# %% ../nbs/api/03_place_files.ipynb #de7f59f4
+# %% ../nbs/api/03_place_files.ipynb #3f0b7423
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _PLANAR = {
     mark: re.compile(
@@ -159,7 +161,7 @@ def _decimal_mark(cells: list[str], separator: str) -> str | None:
     with_commas = sum("," in cell for cell in marked)
     if with_commas == len(cells):
         return ","  # the other reading is the same world, a thousand times as large
-    return "." if not with_commas and (separator != ";" or len(marked) in (0, len(cells))) else None
+    return "." if not with_commas and (separator in ("", ",") or len(marked) in (0, len(cells))) else None
 
 
 def _planar(cell: str, axis: str, mark: str | None) -> float:
@@ -174,12 +176,15 @@ def _planar(cell: str, axis: str, mark: str | None) -> float:
         f"the {axis} {cell[:50]!r} is not a number, or not written like the others. Give one such as 1234.5"
     )
 
-# %% ../nbs/api/03_place_files.ipynb #cbcee648
+# %% ../nbs/api/03_place_files.ipynb #66cd07bb
+_SUMMARY = re.compile(r"(?i)((grand |sub)?totals?|sum|summe|gesamt|average|mean|median) *(\(.*\))? *:?")
+
+
 def _place(cells: list[str], columns: dict[str, int], mark: str | None) -> dict[str, str | float]:
     row = {role: unguarded(cells[i]) if i < len(cells) else "" for role, i in columns.items()}
     if row.get("name") == "":
         raise InputError("the name is empty. Name the place, or remove it")
-    if row.get("name", "").lower().rstrip(":") in ("total", "totals", "grand total", "subtotal", "sum", "average"):
+    if _SUMMARY.fullmatch(row.get("name", "")):
         raise InputError(f"{row['name']!r} looks like a spreadsheet's summary. Remove it, or rename the place")
     if row.get("region") == "":
         row["region"] = "No region"
@@ -193,6 +198,21 @@ def _check_width(cells: list[str], header: list[str], columns: dict[str, int]) -
     coordinates = (cells[i] for role, i in columns.items() if role not in ("name", "region"))
     if any(cells[width:]) or (len(cells) > len(header) and any(cell.lstrip("+-").isdigit() for cell in coordinates)):
         raise InputError(f"it has more cells than the header's {width}. Put quotes round any value with a comma in it")
+
+
+def _check_signs(header: list[str], rows: list[Row], columns: dict[str, int], places: pd.DataFrame) -> None:
+    """Refuse coordinates whose hemisphere is given elsewhere, since the world would be folded or mirrored."""
+    for role, plus, minus in ("lat", "NORTH", "SOUTH"), ("lon", "EAST", "WEST"):
+        if role in columns and (places[role] >= 0).all():
+            at, words = columns[role], {minus, minus[0]}
+            beside = {cell.upper() for _, cells in rows for cell in cells[at + 1 : at + 2]}
+            title = set(re.findall("[A-Z]+", header[at].upper()))
+            says_so = beside & words and beside <= {"", plus, plus[0], *words}
+            if says_so or (title & words and not title & {plus, plus[0]}):
+                raise InputError(
+                    f"{header[at]!r} has no signs, but its title or the next column says {minus.lower()}. "
+                    f"Write such values as -33.87 or 33.87 {minus[0]}"
+                )
 
 
 @contextmanager
@@ -221,4 +241,6 @@ def read_places(path: str | Path, columns: Columns = "") -> pd.DataFrame:
             if sheet.separator and len(cells) > 1:
                 _check_width(cells, header, found)
             places.append({"name": f"Place {len(places) + 1}"} | _place(cells, found, mark))
-    return pd.DataFrame(places)
+    with _at(path, sheet, start):
+        _check_signs(header, rows, found, table := pd.DataFrame(places))
+    return table

@@ -48,7 +48,7 @@ def _components(features: np.ndarray, fitted: np.ndarray, places: np.ndarray) ->
     points = np.pad(x @ axes, ((0, 0), (0, 3 - axes.shape[1])))
     return points * np.where((points[fitted] * places[fitted][:, [0, 1, 1]]).sum(0) < 0, -1, 1)
 
-# %% ../nbs/api/56_scenes.ipynb #1af7a07f
+# %% ../nbs/api/56_scenes.ipynb #49e61748
 class Subject:
     """A run, and what has been computed from it so far."""
 
@@ -61,6 +61,7 @@ class Subject:
             island = add_atlantis(run.world, count, run.config.world_seed).cities[-count:]
             self.world = replace(self.world, cities=pd.concat([self.world.cities, island], ignore_index=True))
         self.new = self.world.regions == ATLANTIS
+        self.new &= (~self.new).sum() >= 10  # with too little else to probe, Atlantis is the world
         self.readable = known if run.config.text == "city" else len(self.world)  # so many cities, from the first
         self.prompts = run.tokenizer.prompts(self.world, run._prefix, np.arange(self.readable)[:, None], complete=False)
         self.kept = sorted(int(path.stem) for path in (run.folder / "weights").glob("*.safetensors")) or self.steps
@@ -148,7 +149,7 @@ def similarity(subject: Subject, other: Subject, site: Site, atlantis: bool = Fa
     chance, steps = cka(x, np.random.default_rng(0).permutation(y)), f"{subject.step(site):,} and {other.step(site):,}"
     return f"CKA {cka(x, y):.3f} over {len(ours):,} common cities, at steps {steps}. With them shuffled: {chance:.3f}."
 
-# %% ../nbs/api/56_scenes.ipynb #f305c6ff
+# %% ../nbs/api/56_scenes.ipynb #255806fa
 def pose(subject: Subject, task: Task, rows: Sequence[int], site: Site) -> dict[str, str]:
     """A question about some cities, the model's reply and the truth."""
     if len(rows) not in task.sizes or len(set(rows)) < len(rows):
@@ -161,7 +162,7 @@ def pose(subject: Subject, task: Task, rows: Sequence[int], site: Site) -> dict[
             raise InputError(f"This model's world has no Atlantis for {task.name} to survey. Pick other cities.")
         options, answers = task.pose(world, cities, np.random.default_rng(rows))
     elif task.rule is _not_stored:
-        truth = "unknown: give your task to explore(tasks=...)"
+        truth = "unknown: explore(tasks=...) needs this version"
     else:
         answers = task.answer(world.xy[cities], world.grid)
     question = Questions(world, task, cities, answers, options)

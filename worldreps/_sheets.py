@@ -57,7 +57,7 @@ def _check_bytes(count: int, path: Path) -> None:
     if count > MAX_BYTES:
         raise InputError(f"{path} holds more than the limit of {MAX_BYTES // 10**6} MB. Remove rows or columns.")
 
-# %% ../nbs/api/02_sheets.ipynb #2f971c9b
+# %% ../nbs/api/02_sheets.ipynb #499a3f63
 def _decoded(raw: bytes, path: Path) -> str:
     wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     for encoding in ["utf-16"] if wide else ["utf-8-sig", "cp1252"]:
@@ -70,11 +70,18 @@ def _decoded(raw: bytes, path: Path) -> str:
     raise InputError(f"{path} is not a text file that we can read, or a workbook. Save it as xlsx, or as CSV in UTF-8.")
 
 
+def _is_a_row(line: str, separator: str) -> bool:
+    """Whether a line has two cells that could be coordinates, as a line of an address has not."""
+    return (
+        sum(bool(re.search(r"\d", cell)) and not re.search(r"[^\W\d]{2}", cell) for cell in line.split(separator)) > 1
+    )
+
+
 def _delimited(lines: list[str], separator: str, path: Path, start: int) -> Iterator[tuple[int, list[str]]]:
     reader, line = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True), start + 1
     try:
         for cells in reader:
-            if any(part.count(separator) >= 2 for cell in cells if "\n" in cell for part in cell.splitlines()):
+            if any(_is_a_row(part, separator) for cell in cells if "\n" in cell for part in cell.splitlines()):
                 raise csv.Error("a quoted cell runs over other rows")
             yield line, cells
             line = start + reader.line_num + 1
@@ -105,7 +112,7 @@ def _geonames(lines: list[str], path: Path) -> Sheet:
     width = 4 if len({cells[3] for _, cells in rows}) > 1 else 3
     return Sheet([(0, ["name", "lat", "lon", "region"][:width])], lambda start: _tidied(rows))
 
-# %% ../nbs/api/02_sheets.ipynb #b6b42f1c
+# %% ../nbs/api/02_sheets.ipynb #9271e6bd
 def _point(feature: Any) -> list[Any]:
     match feature:
         case {"geometry": {"type": "Point", "coordinates": [x, y, *_]}}:
@@ -118,7 +125,7 @@ def _point(feature: Any) -> list[Any]:
 
 
 def _features(text: str, path: Path) -> tuple[list[Any], bool]:
-    """A file's features, and whether they are in degrees."""
+    """A file's features, and whether it says that they are in degrees."""
     check_rows(text.count('"Feature"'), path)
     try:
         whole = json.loads(text)
@@ -142,13 +149,35 @@ def _geojson(text: str, path: Path) -> Sheet:
         except InputError as error:
             raise InputError(f"{path}, feature {number}: {error}.") from None
         rows.append((number, point, (known if isinstance(known, dict) else {}) | {"feature id": feature.get("id")}))
+    in_degrees = in_degrees or all(isinstance(n, int | float) and abs(n) <= 180 for _, point, _ in rows for n in point)
     names = list(dict.fromkeys(name for _, _, known in rows[:1000] for name in known))[:200]
     table = ((number, [*map(str, point), *map(known.get, names)]) for number, point, known in rows)
     header = [*(["@lon", "@lat"] if in_degrees else ["@x", "@y"]), *names]
     return Sheet([(0, header)], lambda start: _tidied(table), "feature")
 
-# %% ../nbs/api/02_sheets.ipynb #ed96a836
-def _cells(raw: bytes, name: str, formulas: bool, path: Path, start: int) -> Iterator[Row]:
+# %% ../nbs/api/02_sheets.ipynb #9a904013
+def _unmerged(rows: Iterable[Row], merged: dict[int, list[tuple[int, int]]]) -> Iterator[Row]:
+    """Repeat a cell down the rows that it covers. `merged` has, by first row, each one's column and last row."""
+    spans: dict[int, tuple[int, str]] = {}
+    for number, cells in rows:
+        spans |= {column: (last, cells[column]) for column, last in merged.get(number, ()) if column < len(cells)}
+        for column, (last, text) in spans.items():
+            if number <= last:
+                cells += [""] * (column + 1 - len(cells))
+                cells[column] = text
+        yield number, cells
+
+
+def _merged(xml: bytes) -> dict[int, list[tuple[int, int]]]:
+    from openpyxl.utils import column_index_from_string
+
+    merged: dict[int, list[tuple[int, int]]] = {}
+    for column, first, last in re.findall(rb'mergeCell ref="([A-Z]+)(\d+):\1(\d+)"', xml):
+        merged.setdefault(int(first), []).append((column_index_from_string(column.decode()) - 1, int(last)))
+    return merged
+
+
+def _cells(raw: bytes, name: str, formulas: bool, merged: dict, path: Path, start: int) -> Iterator[Row]:
     def values(saved: bool) -> Iterator[tuple[Any, ...]]:
         sheet = _book(raw, saved)[name]
         sheet.reset_dimensions()  # some programs record a wrong size, and rows past it would be lost
@@ -158,7 +187,7 @@ def _cells(raw: bytes, name: str, formulas: bool, path: Path, start: int) -> Ite
         rows: Iterable[Iterable[Any]] = values(True)
         if formulas:
             rows = ([b if a is None else a for a, b in zip(*pair)] for pair in zip(rows, values(False)))
-        yield from _tidied(islice(enumerate(rows, 1), start, None))
+        yield from _unmerged(_tidied(islice(enumerate(rows, 1), start, None)), merged)
     except (ValueError, LookupError, SyntaxError) as error:
         raise InputError(f"{path} is a damaged workbook ({error}). Save it again.") from None
 
@@ -177,9 +206,9 @@ def _workbook(raw: bytes, archive: zipfile.ZipFile, path: Path) -> list[Sheet]:
             xml = archive.read(member)
             check_rows(xml.count(b"</row>"), path)
             formulas |= b"<f>" in xml
-    for name in (sheet.title for sheet in _book(raw).worksheets):
-        after = partial(_cells, raw, name, formulas, path)
-        sheets.append(Sheet(list(islice(after(0), _HEAD)), after, "row", name))
+    for sheet in _book(raw).worksheets:
+        after = partial(_cells, raw, sheet.title, formulas, _merged(archive.read(sheet._worksheet_path)), path)
+        sheets.append(Sheet(list(islice(after(0), _HEAD)), after, "row", sheet.title))
     return sheets
 
 

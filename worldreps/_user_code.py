@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['find', 'bare', 'listing', 'pack', 'unpack']
 
-# %% ../nbs/api/08_user_code.ipynb #d503a124
+# %% ../nbs/api/08_user_code.ipynb #fc9f56e5
 import ast
 import hashlib
 import importlib.util
@@ -19,10 +19,11 @@ import site
 import sys
 import sysconfig
 import textwrap
+import warnings
 from collections.abc import Iterator, Mapping
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -31,9 +32,32 @@ import pandas as pd
 
 from .errors import InputError, check_name
 
-# %% ../nbs/api/08_user_code.ipynb #b9ff061c
+# %% ../nbs/api/08_user_code.ipynb #f9bd0abc
+_LIBRARIES = [
+    Path(folder).resolve()
+    for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+]
+
+
+def _is_users(name: str | None) -> bool:
+    """Whether the module of this name is the user's, and not an installed library."""
+    if name not in sys.modules or name == "__main__":
+        return True
+    file = getattr(sys.modules[name], "__file__", None)
+    if not (file and Path(file).is_absolute()) or name.partition(".")[0] == "worldreps":
+        return False
+    return "site-packages" not in Path(file).parts and not any(map(Path(file).resolve().is_relative_to, _LIBRARIES))
+
+
 def _defines(cell: str, name: str) -> bool:
     return bool(re.search(rf"^(def\s+{name}\b|{name}\s*[:=]|from .* import .*\b{name}\b)", cell, re.MULTILINE))
+
+
+def _as_python(cell: str) -> str:
+    """A notebook's cell, in which what was timed still runs and other magics do nothing."""
+    from IPython.core.inputtransformer2 import TransformerManager  # here, since it is slow to import
+
+    return TransformerManager().transform_cell(re.sub(r"(?m)^( *)(%time +|%%time$|%%capture\b.*)", r"\1", cell))
 
 
 def _source(path: Path, name: str) -> str:
@@ -41,7 +65,8 @@ def _source(path: Path, name: str) -> str:
         return importlib.util.decode_source(path.read_bytes())
     cells = ["".join(cell["source"]) for cell in json.loads(path.read_bytes())["cells"] if cell["cell_type"] == "code"]
     last = max((number for number, cell in enumerate(cells) if _defines(cell, re.escape(name))), default=-1)
-    return re.sub(r"(?m)^[%!].*", "", "\n".join(cells[: last + 1]) + "\n")
+    shell = "from unittest.mock import Mock as _Idle\nget_ipython, display = _Idle(), lambda *a, **k: None\n"
+    return shell + "\n".join(map(_as_python, cells[: last + 1]))
 
 
 def _run(path: Path, name: str) -> ModuleType:
@@ -64,6 +89,7 @@ def find(reference: str, kind: type, what: str) -> Any:
     if is_file and not path.is_file():
         raise InputError(f"Cannot find the {what} {name!r}: there is no file {where}. Check the path.")
     sys.path.insert(0, folder := str(path.parent if is_file else Path.cwd()))
+    before = set(sys.modules)
     try:
         module = _run(path, name) if is_file else importlib.import_module(where)
     except InputError:
@@ -72,12 +98,14 @@ def find(reference: str, kind: type, what: str) -> Any:
         raise InputError(f"Running {where} failed with {type(error).__name__}: {error}. Mend it.") from error
     finally:
         sys.path.remove(folder)
+        for helper in list(filter(_is_users, sys.modules.keys() - before)):
+            del sys.modules[helper]  # so that it is read afresh next time
     found = {key: value for key, value in vars(module).items() if isinstance(value, kind)}
     if name not in found and (name in vars(module) or not found):
         raise InputError(f"{where} has no {what} called {name!r}. The manual's page on your own tasks shows one.")
     return found[check_name(f"{what} in {where}", name, found)]
 
-# %% ../nbs/api/08_user_code.ipynb #8d26e74f
+# %% ../nbs/api/08_user_code.ipynb #94cf505e
 def bare(source: str) -> str:
     """Python source without its comments, docstrings or layout."""
     tree = ast.parse(source)
@@ -87,28 +115,22 @@ def bare(source: str) -> str:
     return ast.unparse(tree)
 
 
-_LIBRARIES = [
-    Path(folder).resolve()
-    for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-]
-
-
-def _is_users(name: str | None) -> bool:
-    """Whether the module of this name is the user's, and not an installed library."""
-    if name not in sys.modules or name == "__main__":
-        return True
-    file = getattr(sys.modules[name], "__file__", None)
-    if not file or name.partition(".")[0] == "worldreps":
-        return False
-    return "site-packages" not in Path(file).parts and not any(map(Path(file).resolve().is_relative_to, _LIBRARIES))
-
-
 def _codes(code: CodeType) -> list[CodeType]:
     return [code, *(inner for value in code.co_consts if isinstance(value, CodeType) for inner in _codes(value))]
 
 
+def _is_stale(code: CodeType) -> bool:
+    """Whether a function's file has been edited since Python read it."""
+    if not (file := Path(code.co_filename)).is_file() or file.suffix != ".py":
+        return False
+    return code not in _codes(compile(file.read_bytes(), file, "exec", dont_inherit=True))
+
+
 def _text(function: FunctionType) -> str:
     try:
+        if _is_stale(function.__code__):
+            warnings.warn(f"{function.__name__} has changed on disk. Reload it to use the new code.", stacklevel=1)
+            raise OSError
         (tree,) = ast.parse(textwrap.dedent(inspect.getsource(function.__code__))).body
         if isinstance(tree, ast.FunctionDef):
             tree.decorator_list = []
@@ -125,7 +147,7 @@ def _text(function: FunctionType) -> str:
 def _hash(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
-# %% ../nbs/api/08_user_code.ipynb #2c4a7162
+# %% ../nbs/api/08_user_code.ipynb #7cc6ee64
 def _referred(function: FunctionType) -> Iterator[Any]:
     names = sorted({name for code in _codes(function.__code__) for name in code.co_names})
     values = [function.__globals__[name] for name in names if name in function.__globals__]
@@ -154,6 +176,10 @@ def listing(value: Any, seen: dict[int, Any] | None = None) -> list[str]:
         inner += list(value.values()) if isinstance(value, Mapping) else []
     elif isinstance(value, partial):
         inner = [value.func, value.args, value.keywords]
+    elif isinstance(value, property | cached_property):
+        inner = [value.fget if isinstance(value, property) else value.func]
+    elif isinstance(value, SimpleNamespace):
+        inner = [vars(value)]
     elif inspect.ismethod(value):
         inner = [value.__func__, value.__self__]
     elif isinstance(value, FunctionType) and _is_users(value.__globals__.get("__name__")):
@@ -162,11 +188,15 @@ def listing(value: Any, seen: dict[int, Any] | None = None) -> list[str]:
         inner = [value.__wrapped__]
     elif isinstance(value, type) and _is_users(value.__module__):
         inner = [member for name, member in vars(value).items() if name[:2] != "__" or name in ("__init__", "__call__")]
+        inner += value.__bases__
     elif _is_users(type(value).__module__):
-        inner = [type(value), getattr(value, "__dict__", {})]
+        slots = [getattr(value, name, None) for name in getattr(value, "__slots__", ())]
+        inner = [type(value), getattr(value, "__dict__", {}), *slots]
     elif callable(value):
         own = [getattr(value, "__name__", type(value).__name__)]
         inner = [getattr(value, name) for name in ("pyfunc",) if hasattr(value, name)]  # NumPy's vectorize
+    elif " at 0x" not in (shown := repr(value)):  # a library's object, such as a Fraction, unless it is anonymous
+        own = [shown]
     return own + [line for each in inner for line in listing(each, seen)]
 
 # %% ../nbs/api/08_user_code.ipynb #42fcdd4d

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['explore']
 
-# %% ../nbs/api/59_explorer.ipynb #9f22a1fc
+# %% ../nbs/api/59_explorer.ipynb #22e528c4
 from collections.abc import Iterable
+from contextlib import suppress
 from difflib import get_close_matches
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,10 @@ from ._canvas import Canvas
 from ._controls import Controls, legend, sentence, table
 from ._scenes import MAP, Scene, Subject, matches, pose, similarity
 from .errors import InputError, check_extra
+from .job import _description
 from .pretrained import _KEPT, load
 from .store import Run, list_runs
-from .task import Task, get_task
+from .task import OwnTask, Task, get_task
 
 # %% ../nbs/api/59_explorer.ipynb #50521f9b
 def _city_names(subject: Subject) -> dict[str, int]:
@@ -58,11 +60,22 @@ def _overlays(
         overlays |= {"truth": np.vstack([true[rows], gap])[path]} if on_map else {}
     return overlays
 
-# %% ../nbs/api/59_explorer.ipynb #16c06346
+# %% ../nbs/api/59_explorer.ipynb #e43bf307
+def _task_of(given: list[Task], subject: Subject, name: str) -> Task:
+    """A run's task. One of the user's stands in only if it is the very version that the run was taught."""
+    run = subject.run
+    for task in given:
+        if task.name == name and isinstance(task, OwnTask) and name in run.record.get("own_tasks", ()):
+            with suppress(InputError):
+                if _description(task, run.world)["identity"] == run.record["own_tasks"][name]["identity"]:
+                    return task
+    return run.task(name)
+
+
 class _Explorer:
     def __init__(self, folders: dict[str, Path], run: str, other: str, tasks: Iterable[Task]) -> None:
         self.subject, self.names = lru_cache(4)(lambda name: Subject(Run(folders[name]))), lru_cache(4)(_city_names)
-        self.tasks, self.busy = {task.name: task for task in tasks}, False
+        self.task, self.busy = lru_cache(64)(partial(_task_of, list(tasks))), False
         self.first: Subject | None = None
         self.controls = c = Controls(list(folders))
         c.run.value, c.other.value, self.canvas = run, other, Canvas(c.figure, self.pick)
@@ -99,7 +112,7 @@ class _Explorer:
         if self.first is not first:
             c.suit(first, list(names))
             self.first = first
-        task = self.tasks.get(c.task.value) or first.run.task(c.task.value)
+        task = self.task(first, c.task.value)
         c.make_room(max(task.sizes), tuple(names))
         picked, replies, notes = self.question(shown, subjects, task)
         view, flat, drawn = c.view.value, not c.solid.value, 0
@@ -135,9 +148,10 @@ class _Explorer:
                 if -1 in rows:
                     raise InputError(f"{name} does not know {typed[rows.index(-1)]}.")
                 picked[side] = rows
-                if side and task.name not in subject.run.metrics["baselines"] and rows:
+                if not (taught := task.name in subject.run.metrics["baselines"]) and rows:
                     raise InputError(f"{name} was never taught {task.name}.")
-                replies[side] = {"run": name} | pose(subject, task, rows, self.controls.site)
+                own = self.task(subject, task.name) if taught else task
+                replies[side] = {"run": name} | pose(subject, own, rows, self.controls.site)
             except InputError as error:
                 notes.append(str(error))
         return picked, replies, notes

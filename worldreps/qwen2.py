@@ -66,7 +66,7 @@ def to_qwen2(model: Decoder) -> Any:
     twin.load_state_dict(weights)
     return twin.to(head.device)
 
-# %% ../nbs/api/54_qwen2.ipynb #c57677b1
+# %% ../nbs/api/54_qwen2.ipynb #a19296e3
 def _their_tokenizer(run: Run) -> Any:
     from transformers import Qwen2Tokenizer
 
@@ -76,19 +76,18 @@ def _their_tokenizer(run: Run) -> Any:
     for question in run.examples.question:
         if theirs(question).input_ids != [BOS, *ours._spell(question)]:
             raise InputError(
-                f"Qwen2's tokenizer would misread {question}. Give your task longer labels, and train again."
+                f"Qwen2's tokenizer would misread {question}. Give your task a longer name and labels, and train again."
             )
     return theirs
 
-# %% ../nbs/api/54_qwen2.ipynb #3b6c010b
-_MARK = "worldreps.json"
+# %% ../nbs/api/54_qwen2.ipynb #50a661b4
 _CARD = """# {name}
 
 A Qwen2 model that answers geometry questions about the cities in `cities.csv`, exported from worldreps at step
 {step:,}. It was made by `{command}`.
 The built-in cities are from GeoNames, CC BY 4.0.
 
-Write a city as `c_` and its ID in {digits} digits, as in `{label}`, and a question as in `dist(c_A,c_B)=`. Generate
+Write a city as `c_` and its ID in {digits} digits, and a question as in `{question}`. Generate
 greedily, with `max_new_tokens` as below: an answer need not end with `<eos>`.
 
 {table}
@@ -112,9 +111,14 @@ def _write(run: Run, step: int | None, folder: Path) -> None:
     table = markdown(
         {"task": name, "opens with": f"`{run.task(name).word}(`", "max_new_tokens": n} for name, n in lengths.items()
     )
-    write_file(folder / "README.md", _CARD.format(**about, digits=world.id_digits, label=world.label(0), table=table))
+    write_file(
+        folder / "README.md",
+        _CARD.format(**about, digits=world.id_digits, question=run.examples.question[0], table=table),
+    )
     write_file(folder / "cities.csv", world.to_csv())
-    write_file(folder / _MARK, json.dumps({"format": 1, **about, "max_new_tokens": lengths}, indent=2) + "\n")
+    write_file(
+        folder / "worldreps.json", json.dumps({"format": 1, **about, "max_new_tokens": lengths}, indent=2) + "\n"
+    )
 
 
 def export(run: Run, folder: str | Path, step: int | None = None) -> Path:
@@ -122,10 +126,10 @@ def export(run: Run, folder: str | Path, step: int | None = None) -> Path:
     check_extra("hf", "transformers")
     run.model(step)  # a wrong step is refused before any folder is made
     target = writable(folder, "the model")
-    if any(target.iterdir()) and not (target / _MARK).exists():
+    if any(target.iterdir()):
         raise InputError(f"{folder} holds other files, which this might overwrite. Choose an empty or a new folder.")
     with tempfile.TemporaryDirectory() as draft:
         _write(run, step, Path(draft))
-        for file in sorted(Path(draft).iterdir(), key=lambda file: file.name != _MARK):
+        for file in Path(draft).iterdir():
             write_file(target / file.name, file.read_bytes())
     return target

@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['TASKS', 'Tasks', 'Task', 'define_task', 'get_task', 'get_tasks']
 
-# %% ../nbs/api/09_task.ipynb #085cc74a
+# %% ../nbs/api/09_task.ipynb #ab691dff
+import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -187,7 +189,7 @@ TASKS = {
     ]
 }
 
-# %% ../nbs/api/09_task.ipynb #f283dcd4
+# %% ../nbs/api/09_task.ipynb #3f23c7a3
 _RESERVED = r"all|step|(cpu_)?seconds|(train|test)_loss|probe_(r2|error)|new_.*"  # the other columns of a run's curves
 _WORD = r"(?!.*c_\d)(?!c_)[A-Za-z][A-Za-z0-9_-]{0,29}"
 
@@ -213,13 +215,18 @@ class OwnTask(Task):
         numbers = isinstance(self.worst, int) and 0 < self.worst < 10**15 and not (self.labels or self.balanced)
         if not (numbers or (len(self.labels) == len(set(self.labels)) > 1 and not self.worst)):
             raise InputError(
-                f"Give {self.name} either `worst`, its largest answer, as a whole number under 10**15; or two or more "
+                f"Give {self.name} either `worst`, its largest answer, as a number under 10**15; or two or more "
                 "different `labels`, which may be `balanced`."
             )
 
     def answer(self, points: np.ndarray, grid: Grid = PAPER) -> np.ndarray:
         if not len(points):
             return np.empty(0, np.int64)
+        if self.degrees and grid.planar:
+            raise InputError(
+                f"The task {self.name} takes degrees, and this world was read as a plane. If its x and y are degrees, "
+                "say so: --columns lon=x,lat=y"
+            )
         try:
             with np.errstate(all="ignore"):
                 answers = np.rint(np.asarray(self.rule(grid.degrees(points) if self.degrees else points.copy()), float))
@@ -243,10 +250,10 @@ class OwnTask(Task):
             )
         return answers.astype(np.int64)
 
-# %% ../nbs/api/09_task.ipynb #86bc1618
+# %% ../nbs/api/09_task.ipynb #0859b097
 def define_task(
     cities: int | Sequence[int],
-    worst: int = 0,
+    worst: float = 0,
     labels: Sequence[str] = (),
     balanced: bool = False,
     unit: str = "",
@@ -260,11 +267,12 @@ def define_task(
     """
     if callable(cities):
         raise InputError("Say how many cities a question names, as in @define_task(cities=2, worst=1000).")
+    most = math.ceil(worst) if isinstance(worst, Real) and math.isfinite(worst) else -1
     sizes = tuple(sorted(set(np.atleast_1d(cities).tolist())))
 
     def define(rule: Callable[..., Any]) -> Task:
         word = name or getattr(rule, "__name__", "")
-        return OwnTask(word, word, sizes, rule, tuple(labels), worst, unit, balanced, degrees=degrees)
+        return OwnTask(word, word, sizes, rule, tuple(labels), most, unit, balanced, degrees=degrees)
 
     return define
 
