@@ -82,7 +82,7 @@ def test_a_clean_install_runs_and_sweeps_outside_the_checkout_with_no_compiler(c
     (folder,) = tmp_path.glob("runs/smoke-*")
     assert Run(folder).record["attempts"][0]["path"] == "tree" and (folder / "report.html").exists()
     call("worldreps", "sweep", "pretraining-no-curriculum", "--preset", "smoke", "--seeds", "0", **bare)
-    assert len(pd.read_csv(tmp_path / "reports/pretraining-no-curriculum/smoke/models.csv")) == 2
+    assert len(pd.read_csv(tmp_path / "reports/pretraining-no-curriculum/smoke-seeds-0/models.csv")) == 2
     assert len(call("worldreps", "runs", **bare).splitlines()) == 1 + 3
     status, _, err = finish(start("worldreps", "export", "laptop", "model", **bare))
     assert status == 2 and "hf" in err and "Traceback" not in err
