@@ -14,6 +14,7 @@ from scipy.spatial.distance import pdist
 from sklearn.metrics.pairwise import haversine_distances
 
 from worldreps import _sheets
+from worldreps._places import read_places
 from worldreps.errors import InputError
 from worldreps.world import World, add_atlantis, read_world
 
@@ -21,10 +22,14 @@ CLEAN = "name,lat,lon\nKöln,50.93,6.95\nNan,18.78,100.78\nNA,-22.56,17.08\nQuit
 ROWS = [["name", "lat", "lon"], *([n, float(a), float(b)] for n, a, b in csv.reader(CLEAN.splitlines()[1:]))]
 
 
-def read(tmp_path, content, columns=""):
+def written(tmp_path, content):
     path = tmp_path / "cities.csv"
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return read_world(path, columns=columns)
+    return path
+
+
+def read(tmp_path, content, columns=""):
+    return read_world(written(tmp_path, content), columns=columns)
 
 
 def workbook(**sheets):
@@ -117,6 +122,13 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, content):
         (CLEAN + "A,47,1234,8,5\n", "line 6: it has more cells"),
         (CLEAN.replace("Nan", '"Nan').replace("Quito", 'Quito"'), "line 3: a quoted cell runs over"),
         ("name,lat,lon,note,source\nKöln,50,93,6,95,,\n", "line 2: it has more cells"),
+        ("name,lat,lon,note,source\nKöln,50,93,6,95\n", "line 2: the place may be at 50,93 and 6,95"),
+        ("lon,lat,name,note,source\n-3,7,40,42,Madrid\n", "line 2: the place may be at 40,42 and -3,7"),
+        ("name,lat,lon,note,source\nQuito,-0,23,-78,52\n", "line 2: the place may be at -0,23 and -78,52"),
+        (
+            CLEAN.replace("lon\n", "lon,note\n").replace("17.08", "17,08"),
+            "line 4: the place may be at -22.56 and 17,08",
+        ),
         ('name,lat,lon\n"Paris,48.85,2.35\n"Rome",41.9,12.5\n', "line 2: a quoted cell runs over"),
         (b"PK\x03\x04\x00\x00", "damaged workbook or archive"),
         (b"\xd0\xcf\x11\xe0\x00\x00", "not a text file"),
@@ -136,6 +148,13 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, content):
 def test_a_bad_file_is_refused_with_its_line_and_cause(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    "rows", ["A,50,7,1000\n", "A,50,7,1\nB,10,-20,2\n", "A,50,7,\n", "A,50,7,12\nB,1.5,2.5,30\n", "A,50.0,7.0,12\n"]
+)
+def test_whole_degrees_before_a_column_of_numbers_are_read_as_they_stand(tmp_path, rows):
+    assert read_places(written(tmp_path, "name,lat,lon,height\n" + rows)).values[0].tolist() == ["A", 50, 7]
 
 
 def test_repeated_names_and_sheets_are_kept(tmp_path):

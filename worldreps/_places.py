@@ -8,7 +8,7 @@ __all__ = ['Columns', 'parse_columns', 'read_places']
 # %% ../nbs/api/03_place_files.ipynb #224be3fe
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pandas as pd
@@ -192,7 +192,7 @@ def _place(cells: list[str], columns: dict[str, int], mark: str | None) -> dict[
         return row | {axis: _planar(row[axis], axis, mark) for axis in "xy"}
     return row | {"lat": _degrees(row["lat"], "latitude"), "lon": _degrees(row["lon"], "longitude")}
 
-
+# %% ../nbs/api/03_place_files.ipynb #ca0cd905
 def _check_width(cells: list[str], header: list[str], columns: dict[str, int]) -> None:
     width = max(i for i, cell in enumerate(header) if cell) + 1
     coordinates = (cells[i] for role, i in columns.items() if role not in ("name", "region"))
@@ -200,6 +200,32 @@ def _check_width(cells: list[str], header: list[str], columns: dict[str, int]) -
         raise InputError(f"it has more cells than the header's {width}. Put quotes round any value with a comma in it")
 
 
+def _joined(cells: list[str], columns: dict[str, int]) -> list[str] | None:
+    """The row as it would be if its degrees had decimal commas, or None if they cannot have."""
+    joined = list(cells)
+    for at in sorted((columns["lat"], columns["lon"])):
+        if re.fullmatch(r"[-+]?\d+,\d+", number := _plain(",".join(joined[at : at + 2]))):
+            joined[at : at + 2] = [number]
+    if joined != cells:
+        with suppress(InputError):
+            _place(joined, {role: columns[role] for role in ("lat", "lon")}, None)
+            return joined
+    return None
+
+
+def _split_at_comma(rows: list[Row], columns: dict[str, int]) -> Row | None:
+    """The first row that may have lost its decimals to the next column, with them put back."""
+    first, both = None, (columns["lat"], columns["lon"])
+    following = max(both) + 1
+    for number, cells in rows:
+        if len(cells) > following and re.fullmatch(rf"[-+]?{_NUMBER}", cells[following]):
+            if not (joined := _joined(cells, columns)):
+                return None
+            if not first and all(re.search("[.,]", joined[at]) for at in both):
+                first = number, joined
+    return first
+
+# %% ../nbs/api/03_place_files.ipynb #6175a14b
 def _check_signs(header: list[str], rows: list[Row], columns: dict[str, int], places: pd.DataFrame) -> None:
     """Refuse coordinates whose hemisphere is given elsewhere, since the world would be folded or mirrored."""
     for role, plus, minus in ("lat", "NORTH", "SOUTH"), ("lon", "EAST", "WEST"):
@@ -214,7 +240,7 @@ def _check_signs(header: list[str], rows: list[Row], columns: dict[str, int], pl
                     f"Write such values as -33.87 or 33.87 {minus[0]}"
                 )
 
-
+# %% ../nbs/api/03_place_files.ipynb #39a41d98
 @contextmanager
 def _at(path: Path, sheet: Sheet, number: int) -> Iterator[None]:
     """Say where an error is."""
@@ -241,6 +267,12 @@ def read_places(path: str | Path, columns: Columns = "") -> pd.DataFrame:
             if sheet.separator and len(cells) > 1:
                 _check_width(cells, header, found)
             places.append({"name": f"Place {len(places) + 1}"} | _place(cells, found, mark))
+    if sheet.separator == "," and "lat" in found and (split := _split_at_comma(rows, found)):
+        with _at(path, sheet, split[0]):
+            lat, lon = (split[1][found[axis]] for axis in ("lat", "lon"))
+            raise InputError(
+                f"the place may be at {lat} and {lon}. Write degrees with a decimal point, as 50.93 or 50.0"
+            )
     with _at(path, sheet, start):
         _check_signs(header, rows, found, table := pd.DataFrame(places))
     return table
