@@ -8,8 +8,9 @@ import pandas as pd
 import pytest
 
 from worldreps._ledger import COLUMNS, Claim, Trial, enter, row, update_ledger
-from worldreps._results import Results, Study, Table, read_table
+from worldreps._results import Results, Study
 from worldreps._sweep import Step
+from worldreps._tabular import Table, read_table
 from worldreps.cities import _atlantis_claims, _claims
 from worldreps.cities._atlantis_tables import RECIPES
 from worldreps.cities._beyond_tables import BARELY_TOLD, HIGHER_RATE, REMEDIES, SHOWN, TOLD, UNTOLD

@@ -11,10 +11,10 @@ from PIL import Image
 from processes import BIN, ROOT, call, finish, start
 
 from worldreps._ledger import finished
-from worldreps._results import read_table
 from worldreps._rules import judge
 from worldreps._studies import STUDIES, open_results
 from worldreps._summary import publish
+from worldreps._tabular import read_table
 from worldreps.analysis import probe
 from worldreps.cities._claims import CLAIMS
 from worldreps.cities._views import page, views
