@@ -169,3 +169,28 @@ def test_the_store_is_listed_alike_by_the_command_and_in_python(cli, smoke_run, 
     assert [line.split()[0] for line in cli("runs")[1].splitlines()[1:]] == table.index.tolist()
     printed = {row["name"]: row["state"] for row in csv.DictReader(io.StringIO(cli("runs --csv")[1]))}
     assert printed == table.state.rename({"=broken": "'=broken"}).to_dict()
+
+
+@pytest.mark.parametrize(
+    ("preset", "settings", "world", "expected"),
+    [
+        ("demo", "", None, (0, 0.2, 224)),
+        ("demo", "atlantis=100", None, (0, 0.2, 224)),
+        ("demo", "cities=6000", None, (0.4, 0.02, 224)),
+        ("demo", "cities=50000", "uniform", (0.4, 0.02, 672)),
+        ("demo", "cities=50 batch=224 weight_decay=0.2", "grid", (0.4, 0.2, 224)),
+        ("paper", "cities=50", "grid", (0, 0.01, 128)),
+    ],
+)
+def test_demo_suits_itself_to_another_world_and_its_command_says_how(preset, settings, world, expected):
+    job = plan(preset, "compass", settings=f"test_rows=10 {settings}", world=world)
+    assert (job.config.curriculum, job.config.weight_decay, job.config.batch) == expected
+    assert ("curriculum=0.4" in job.command) == bool(job.config.curriculum)
+    assert plan(preset, "compass", settings=iter(job.changes), world=world).name == job.name
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("cities", [200, 300])
+def test_a_world_too_large_for_its_preset_is_pointed_out(cli, cities):
+    status, _, err = cli(f"run --preset laptop --tasks compass --set cities={cities} steps=2 checkpoints=1")
+    assert not status and ("laptop was made for 200 cities" in err) == (cities > 200)

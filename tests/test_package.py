@@ -121,3 +121,10 @@ def test_the_demo_finds_the_map(tmp_path):
         assert score > 0.85 if TASKS[name].labels else score < metrics["baselines"][name] / 3
     largest_child = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
     assert largest_child * (1 if sys.platform == "darwin" else 1024) < 2e9
+
+
+@pytest.mark.full
+def test_the_demo_finds_the_map_of_an_even_world_too(tmp_path):
+    """The real cities' recipe leaves this one at an R² of 0."""
+    call(COMMAND, "run", "--world", "uniform", "--set", "cities=2000", "steps=1000", "device=cpu", "--out", tmp_path)
+    assert json.loads((tmp_path / "metrics.json").read_text())["probe_r2"] >= 0.9

@@ -65,6 +65,7 @@ def run(
     from worldreps._launch import execute, find_notebook
     from worldreps._store import is_complete, reuse, run_folder, say, turn, writable
     from worldreps.cities._steps import pretraining_step
+    from worldreps.config import PRESETS
     from worldreps.job import plan
     from worldreps.store import Run
 
@@ -89,6 +90,9 @@ def run(
             execute(find_notebook("experiments/pretrain"), parameters, notebook, parcel=step.parcel)
     metrics = Run(folder).metrics
     print(f"Held-out probe R² {metrics['probe_r2']:z.3f} (untrained {metrics['probe_r2_untrained']:z.3f})")
+    if metrics["probe_r2"] < 0.5 and preset != "smoke" and len(job.world) > (usual := PRESETS[preset].cities):
+        other = ", or --preset demo, which gives each city a token" * (job.config.text != "city")
+        say(f"{preset} was made for {usual:,} cities, and this world has {len(job.world):,}. Try more steps{other}.")
     print(f"Run:    {folder}\nReport: {out / 'report.html'}")
 
 # %% ../nbs/api/61_cli.ipynb #ae675374

@@ -387,6 +387,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                'worldreps.job.Job.tests': ('api/job.html#job.tests', 'worldreps/job.py'),
                                'worldreps.job._definition': ('api/job.html#_definition', 'worldreps/job.py'),
                                'worldreps.job._description': ('api/job.html#_description', 'worldreps/job.py'),
+                               'worldreps.job._suited': ('api/job.html#_suited', 'worldreps/job.py'),
                                'worldreps.job._world_option': ('api/job.html#_world_option', 'worldreps/job.py'),
                                'worldreps.job.analysed': ('api/job.html#analysed', 'worldreps/job.py'),
                                'worldreps.job.get_world': ('api/job.html#get_world', 'worldreps/job.py'),

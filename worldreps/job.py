@@ -19,7 +19,7 @@ from ._places import Columns, parse_columns
 from ._store import FORMAT, check_seed, digest, seed_from
 from ._surveys import Survey
 from ._user_code import listing
-from .config import Config, Settings, departures, get_config
+from .config import PRESETS, Config, Settings, _parse, get_config
 from .data import Questions, Strategy, cross_regional, draw, regional, scramble, uniform
 from .errors import InputError
 from .task import OwnTask, Task, Tasks, _briefly, get_tasks
@@ -53,6 +53,13 @@ def analysed(world: World) -> np.ndarray:
     """The rows of the cities that are probed: as in the paper, those whose ID has no leading zero."""
     return np.flatnonzero(world.ids >= 10 ** (world.id_digits - 1))
 
+# %% ../nbs/api/25_job.ipynb #ddfe7eb1
+def _suited(preset: str, config: Config, cities: int, own: bool) -> dict[str, Any]:
+    """The settings that suit a preset to a world of so many `cities`, which may be the user's `own`."""
+    if preset != "demo" or not (own or config.cities > PRESETS[preset].cities):
+        return {}
+    return {"curriculum": 0.4, "weight_decay": 0.02, "batch": PRESETS[preset].batch * min(-(-cities // 20_000), 5)}
+
 # %% ../nbs/api/25_job.ipynb #2e45c0c6
 @dataclass(frozen=True, eq=False, repr=False)
 class Job:
@@ -85,8 +92,10 @@ class Job:
 
     @property
     def changes(self) -> list[str]:
-        """How its settings differ from its preset's, as field=value."""
-        return departures(self.config, get_config(self.preset, tasks=len(self.tasks)))
+        """The settings that differ from its preset's, or that depend on its world, as field=value."""
+        usual = get_config(self.preset, tasks=len(self.tasks))
+        suited = _suited(self.preset, self.config, len(self.world), bool(self.world_option))
+        return [f"{name}={value}" for name, value in self.config if name in suited or value != getattr(usual, name)]
 
     @property
     def command(self) -> str:
@@ -168,11 +177,13 @@ def plan(
     """A job that is known to be possible.
 
     `world` replaces the preset's cities. It is a `World`; "uniform", "grid" or "clusters"; or a file, whose `columns`
-    may be named as for `read_world`.
+    may be named as for `read_world`. At `demo`, such a world gets a curriculum: see `Job.changes`.
     """
-    chosen, seed = get_tasks(tasks), check_seed(seed)
-    config = get_config(preset, settings, len(chosen))
-    job = Job(preset, config, get_world(config, world, columns), chosen, seed, _world_option(world, columns))
+    chosen, seed, changes = get_tasks(tasks), check_seed(seed), _parse(settings)
+    config = get_config(preset, changes, len(chosen))
+    cities, option = get_world(config, world, columns), _world_option(world, columns)
+    config = get_config(preset, _suited(preset, config, len(cities), bool(option)) | changes, len(chosen))
+    job = Job(preset, config, cities, chosen, seed, option)
     job.check_trainable()
     probed = job.world.xy[analysed(job.world)]
     if len(probed) < 10:

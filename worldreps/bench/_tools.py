@@ -63,8 +63,13 @@ def _commands(preset: str, folder: Path) -> Iterator[dict[str, Any]]:
             yield _timed(f"`worldreps world`, {rows:,} rows of {kind}", ["world", f"world.{kind}"], folder)
         yield _timed(f"refusing {MAX_ROWS + 1:,} rows", ["world", "over.csv"], folder, status=2)
     words = ["run", "--preset", preset, "--world", "world.csv", "--runs", "runs", "--out", "out"]
-    row = _timed(f"`worldreps run --preset {preset}`, {rows:,} rows", words, folder)
-    yield row | {"probe_r2": json.loads((folder / "out/metrics.json").read_text())["probe_r2"]}
+    usual = [f"{name}={getattr(get_config(preset), name)}" for name in ("curriculum", "weight_decay", "batch")]
+    for what, more in [
+        (f"`worldreps run --preset {preset}`, {rows:,} rows", []),
+        (f"the same, with the real cities' recipe: `{' '.join(usual)}`", ["--set", *usual]),
+    ]:
+        row = _timed(what, [*words, *more], folder)
+        yield row | {"probe_r2": json.loads((folder / "out/metrics.json").read_text())["probe_r2"]}
     if preset != "smoke":
         (folder / "full.csv").write_text(made_up_world("uniform", MAX_ROWS).to_csv())
         yield _timed(f"`worldreps world`, {MAX_ROWS:,} rows of csv", ["world", "full.csv"], folder)
@@ -119,10 +124,11 @@ def measure_tools(preset: str, reports: Path | None) -> str:
                 "times run": len(rows),
                 "seconds": f"{rows.seconds.median():.2f}",
                 "peak MB": f"{rows.megabytes.max():,.0f}",
+                "held-out probe R²": " ".join(f"{r2:z.3f}" for r2 in rows.probe_r2.dropna()),
             }
             for what, rows in commands
         ),
-        f"That run, of seven tasks at seed 0, ended with a held-out probe R² of {table.probe_r2.max():z.3f}.",
+        "The runs are of seven tasks, at seed 0.",
         "## The explorer",
         f"The shipped `{run}` model. The median time in Python for a move, and the longest. The browser's share is not "
         "counted.",
