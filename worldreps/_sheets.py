@@ -15,6 +15,7 @@ import unicodedata
 import warnings
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -79,6 +80,10 @@ def _is_a_row(line: str, separator: str) -> bool:
 
 def _delimited(lines: list[str], separator: str, path: Path, start: int) -> Iterator[tuple[int, list[str]]]:
     reader, line = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True), start + 1
+    if len(lines) - start > MAX_ROWS:  # counting the rows is far quicker than tidying them
+        with suppress(csv.Error):  # which is raised below, with its line
+            rows = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)
+            check_rows(sum(bool("".join(cells).strip()) for cells in rows), path, spare=0)
     try:
         for cells in reader:
             if any(_is_a_row(part, separator) for cell in cells if "\n" in cell for part in cell.splitlines()):
