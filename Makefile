@@ -4,6 +4,7 @@ PYTHON ?= python3
 LAB ?=
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo figures models test test-full lint export bench lab hooks
 
@@ -19,10 +20,10 @@ models: .venv/.base
 test: lint
 	$(BIN)/python tests/check_notebooks.py
 	OMP_NUM_THREADS=1 MPLBACKEND=Agg $(BIN)/nbdev_test --n_workers 2
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST)
 
 test-full: .venv/.dev
-	$(BIN)/pytest -m full
+	$(PYTEST) -m full
 
 lint: .venv/.dev
 	$(BIN)/ruff check

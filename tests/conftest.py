@@ -19,6 +19,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest files first, so that two workers finish together."""
+    slowest = ["test_reports", "test_package"]
+    items.sort(key=lambda item: [*slowest, item.path.stem].index(item.path.stem))
+
+
 @pytest.fixture(autouse=True)
 def own_store(tmp_path, monkeypatch):
     monkeypatch.setenv("WORLDREPS_RUNS", str(tmp_path / "runs"))

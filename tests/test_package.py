@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import shutil
 import sys
 import venv
@@ -18,6 +17,11 @@ from worldreps.store import Run
 from worldreps.task import TASKS
 
 COMMAND = BIN / "worldreps"
+PEAK = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""  # of one command's processes, and not of those that earlier tests started
 
 
 def test_a_run_stored_in_format_1_opens_whole():
@@ -73,7 +77,8 @@ def test_a_clean_install_runs_and_sweeps_outside_the_checkout_with_no_compiler(c
     tools = clean / "env/bin"
     call(tools / "pip", "uninstall", "--yes", "worldreps")
     call(tools / "pip", "install", next(clean.glob("*.whl")) if origin == "wheel" else f"git+file://{clean}/source")
-    bare = {"cwd": tmp_path, "env": os.environ | {"PATH": str(tools), "CC": "", "PYTHONPATH": ""}}
+    unset = dict.fromkeys(["CC", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE"], "")  # or each kernel compiles PyTorch again
+    bare = {"cwd": tmp_path, "env": os.environ | {"PATH": str(tools)} | unset}
     code = "from worldreps import _launch, pretrained; print(_launch.find_notebook('figures/fig3'), pretrained.load())"
     notebook, model = call(tools / "python", "-c", code, **bare).split(" Run(")
     assert notebook.startswith(str(clean / "env")) and os.path.exists(notebook) and "probe R²" in model
@@ -114,13 +119,13 @@ def test_the_recipe_benchmark_writes_its_tables(tmp_path):
 @pytest.mark.full
 def test_the_demo_finds_the_map(tmp_path):
     every_core = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
-    call(COMMAND, "run", "--set", "device=cpu", "--out", tmp_path, env=every_core)
+    every_core["OMP_WAIT_POLICY"] = "PASSIVE"  # other tests share those cores
+    out = call(sys.executable, "-c", PEAK, COMMAND, "run", "--set", "device=cpu", "--out", tmp_path, env=every_core)
     metrics = json.loads((tmp_path / "metrics.json").read_text())
     assert metrics["probe_r2"] >= 0.95 and metrics["probe_r2_untrained"] < 0.1
     for name, score in metrics["scores"].items():
         assert score > 0.85 if TASKS[name].labels else score < metrics["baselines"][name] / 3
-    largest_child = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-    assert largest_child * (1 if sys.platform == "darwin" else 1024) < 2e9
+    assert 2e8 < int(out.split()[-1]) * (1 if sys.platform == "darwin" else 1024) < 2e9
 
 
 @pytest.mark.full

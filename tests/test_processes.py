@@ -24,6 +24,7 @@ def uninterrupted(tmp_path_factory):
     return pretrain(plan("smoke", "angle", settings=LONG), tmp_path_factory.mktemp("whole"), progress=False)
 
 
+@pytest.mark.full
 def test_run_uses_this_python_whatever_kernels_are_installed(tmp_path):
     decoy = tmp_path / "jupyter/kernels/python3"
     decoy.mkdir(parents=True)

@@ -4,14 +4,17 @@ import io
 import re
 import shutil
 
+import nbformat
 import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
 from processes import BIN, ROOT, call, finish, start
 
+from worldreps._launch import find_notebook
 from worldreps._ledger import finished
 from worldreps._rules import judge
+from worldreps._store import is_complete
 from worldreps._studies import STUDIES, open_results
 from worldreps._summary import publish
 from worldreps._tabular import read_table
@@ -33,11 +36,31 @@ def broken_links(page):
     return [link for link in links if not (page.parent / link).exists()]
 
 
+def train_here(step):
+    """Run a step's notebook with no kernel, as far as the cell that finishes its run."""
+    for need in step.needs:
+        train_here(need)
+    names = {}
+    for cell in nbformat.read(find_notebook(step.notebook), 4).cells:
+        if cell.cell_type == "code" and not cell.source.startswith("%") and not is_complete(step.folder):
+            exec(cell.source, names)
+            names |= step.parameters if "parameters" in cell.metadata.get("tags", ()) else {}
+    assert is_complete(step.folder)
+
+
 @pytest.mark.full
 def test_the_smoke_sweep_makes_every_figure_and_needs_its_runs_only_once(tmp_path):
-    jobs = len({step.folder for study in STUDIES for step in open_results(study, "smoke", "0").steps})
+    """Starting a kernel takes far longer than a smoke job. So the command is left one job of each kind in each world."""
+    every = [(STUDIES[name].lab.source, step) for name in STUDIES for step in open_results(name, "smoke", "0").steps]
+    needed = {need.folder for _, step in every for need in step.needs}
+    left = {step.folder for step in {(w, s.notebook): s for w, s in every if s.folder not in needed}.values()}
+    for _, step in every:
+        if step.folder not in left:
+            train_here(step)
+    jobs = len({step.folder for _, step in every})
     status, _, err = finish(start(*SMOKE, cwd=tmp_path))
-    assert status == 0 and f"{jobs}/{jobs} jobs done" in err, err
+    assert status == 0 and f"{len(left)}/{len(left)} jobs done" in err, err
+    assert {step.notebook for _, step in every if step.folder in left} == {step.notebook for _, step in every}
     reports, folder = tmp_path / "reports", tmp_path / "reports/pretraining/smoke-seeds-0"
     figures = {*(f"fig{number}" for number in (1, 2, 3, 4, 5, 6, 9)), "all-tasks", "controls", "inside"}
     assert {path.stem for path in folder.glob("*.png")} == figures and (folder / "views.html").exists()
