@@ -50,7 +50,7 @@ def train_here(step):
 
 @pytest.mark.full
 def test_the_smoke_sweep_makes_every_figure_and_needs_its_runs_only_once(tmp_path):
-    """Starting a kernel takes far longer than a smoke job. So the command is left one job of each kind in each world."""
+    """A kernel takes longer to start than a smoke job to train. So the command gets one of each kind and world."""
     every = [(STUDIES[name].lab.source, step) for name in STUDIES for step in open_results(name, "smoke", "0").steps]
     needed = {need.folder for _, step in every for need in step.needs}
     left = {step.folder for step in {(w, s.notebook): s for w, s in every if s.folder not in needed}.values()}
