@@ -78,11 +78,14 @@ def _is_a_row(line: str, separator: str) -> bool:
     )
 
 
+_split = partial(csv.reader, skipinitialspace=True)
+
+
 def _delimited(lines: list[str], separator: str, path: Path, start: int) -> Iterator[tuple[int, list[str]]]:
-    reader, line = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True), start + 1
+    reader, line = _split(lines[start:], delimiter=separator), start + 1
     if len(lines) - start > MAX_ROWS:  # counting the rows is far quicker than tidying them
         with suppress(csv.Error):  # which is raised below, with its line
-            rows = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)
+            rows = _split(lines[start:], delimiter=separator)
             check_rows(sum(bool("".join(cells).strip()) for cells in rows), path, spare=0)
     try:
         for cells in reader:
@@ -95,7 +98,7 @@ def _delimited(lines: list[str], separator: str, path: Path, start: int) -> Iter
 
 
 def _separated(lines: list[str], separator: str, path: Path) -> Sheet:
-    split = partial(csv.reader, delimiter=separator, skipinitialspace=True)
+    split = partial(_split, delimiter=separator)
     alone = ((n, next(split([line[:100_000]]))) for n, line in enumerate(lines, 1))  # a title's quote spoils no other
     head = list(islice(_tidied(alone), _HEAD))
     return Sheet(head, lambda start: _tidied(_delimited(lines, separator, path, start)), separator=separator)

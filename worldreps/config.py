@@ -6,7 +6,7 @@
 __all__ = ['PRESETS', 'Settings', 'BaseRecipe', 'Recipe', 'Config', 'get_config']
 
 # %% ../nbs/api/17_config.ipynb #02dda8b3
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -163,9 +163,9 @@ def split_settings(settings: Settings) -> tuple[dict[str, Any], dict[str, Any]]:
     return parsed, later
 
 
-def departures(config: BaseRecipe, preset: BaseRecipe, prefix: str = "") -> list[str]:
-    """The settings that turn `preset` into `config`."""
-    return [f"{prefix}{name}={value}" for name, value in config if value != getattr(preset, name)]
+def departures(config: BaseRecipe, preset: BaseRecipe, prefix: str = "", always: Container[str] = ()) -> list[str]:
+    """The settings that turn `preset` into `config`, and any that are `always` stated."""
+    return [f"{prefix}{name}={value}" for name, value in config if name in always or value != getattr(preset, name)]
 
 
 def both(config: BaseRecipe, tuning: BaseRecipe) -> dict[str, Any]:

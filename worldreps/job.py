@@ -19,7 +19,7 @@ from ._places import Columns, parse_columns
 from ._store import FORMAT, check_seed, digest, seed_from
 from ._surveys import Survey
 from ._user_code import listing
-from .config import PRESETS, Config, Settings, _parse, get_config
+from .config import PRESETS, Config, Settings, _parse, departures, get_config
 from .data import Questions, Strategy, cross_regional, draw, regional, scramble, uniform
 from .errors import InputError
 from .task import OwnTask, Task, Tasks, _briefly, get_tasks
@@ -93,9 +93,8 @@ class Job:
     @property
     def changes(self) -> list[str]:
         """The settings that differ from its preset's, or that depend on its world, as field=value."""
-        usual = get_config(self.preset, tasks=len(self.tasks))
         suited = _suited(self.preset, self.config, len(self.world), bool(self.world_option))
-        return [f"{name}={value}" for name, value in self.config if name in suited or value != getattr(usual, name)]
+        return departures(self.config, get_config(self.preset, tasks=len(self.tasks)), always=suited)
 
     @property
     def command(self) -> str:
