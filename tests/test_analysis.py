@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.linalg import lstsq, svd
-from sklearn.linear_model import LinearRegression
+from sklearn.linear_model import LinearRegression, RidgeCV
 from sklearn.model_selection import KFold, cross_val_predict
 
 from worldreps.analysis import cka, pca, probe, probe_view
@@ -26,6 +26,23 @@ def test_the_probe_agrees_with_least_squares_where_no_penalty_is_needed():
     assert found.r2 == pytest.approx(np.mean(1 - ((y - expected) ** 2).mean(0) / y.var(0)), abs=1e-4)
     assert found.error == pytest.approx(np.linalg.norm(y - expected, axis=1).mean(), rel=1e-3)
     assert np.allclose(found.weights, lstsq(x - x.mean(0), y - y.mean(0))[0], atol=0.01)
+
+
+@settings(max_examples=60)
+@given(
+    n=st.integers(10, 80),
+    d=st.integers(1, 100),
+    noise=st.sampled_from([0.001, 0.5, 20]),
+    decades=st.integers(0, 6),
+    seed=st.integers(0, 10**6),
+)
+def test_the_probe_is_scikit_learns_ridge_for_tall_wide_and_lopsided_features(n, d, noise, decades, seed):
+    x, y = linear(seed, n, d, noise)
+    x = np.column_stack([x * np.logspace(0, -decades, d), x[:, 0]])  # the last repeats the first
+    penalties = n * x.var(0).mean() * np.logspace(-7, 3, 11)
+    expected, found = RidgeCV(penalties, gcv_mode="svd").fit(x, y), probe(x, y)
+    assert np.allclose(found.weights, expected.coef_.T, rtol=0, atol=1e-6 * np.abs(expected.coef_).max())
+    assert np.allclose(found.predict(x), expected.predict(x), atol=1e-6)
 
 
 def test_a_rows_own_target_never_reaches_its_prediction():

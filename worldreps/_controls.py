@@ -66,7 +66,9 @@ class Controls:
     def make_room(self, count: int, names: tuple[str, ...]) -> None:
         """Show boxes for so many cities. Only those are sent the list of names."""
         for number, box in enumerate(self.cities):
-            box.layout.display, box.options = (None, names) if number < count else ("none", ())
+            box.layout.display, offered = (None, names) if number < count else ("none", ())
+            if box.options != offered:  # setting them checks every name again, which takes longer than a redraw
+                box.options = offered
 
     @property
     def open_boxes(self) -> list[Any]:

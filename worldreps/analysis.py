@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.decomposition import PCA
-from sklearn.linear_model import RidgeCV
 from sklearn.metrics import r2_score
 from sklearn.model_selection import GroupKFold, KFold
 
@@ -79,6 +78,22 @@ def _standardised(x: np.ndarray) -> tuple[np.ndarray, float]:
     scale = float(peak * np.sqrt(np.square(centred / peak).mean())) if peak else 1.0
     return centred / scale, scale
 
+# %% ../nbs/api/21_analysis.ipynb #b21d94b6
+def _ridge(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Weights that take centred `x` to centred `y`, under the penalty with the least leave-one-out error."""
+    (x, x_scale), (y, y_scale) = _standardised(x), _standardised(y)
+    axes = np.linalg.eigh(x.T @ x).eigenvectors if len(x) > x.shape[1] else np.linalg.svd(x, False).Vh.T
+    z = x @ axes
+    squares, along = np.square(z), z.T @ y
+    powers = squares.sum(0)[:, None]
+
+    def left_out_error(penalty: float) -> float:
+        leverage = 1 / len(x) + squares @ (1 / (powers + penalty))
+        return np.square((y - z @ (along / (powers + penalty))) / (1 - leverage)).sum()
+
+    best = min(len(x) * np.logspace(-7, 3, 11), key=left_out_error)
+    return axes @ (along / (powers + best)) * (y_scale / x_scale)
+
 # %% ../nbs/api/21_analysis.ipynb #90fd136f
 @dataclass(frozen=True, eq=False)
 class Probe:
@@ -93,13 +108,6 @@ class Probe:
     def predict(self, features: ArrayLike) -> np.ndarray:
         """The targets of new rows."""
         return np.asarray(features, dtype=np.float64) @ self.weights + self.intercept
-
-
-def _ridge(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Weights that take centred `x` to centred `y`."""
-    (x, x_scale), (y, y_scale) = _standardised(x), _standardised(y)
-    fit = RidgeCV(alphas=len(x) * np.logspace(-7, 3, 11)).fit(x, y)
-    return fit.coef_.reshape(y.shape[1], -1).T * (y_scale / x_scale)
 
 
 def _folds(x: np.ndarray, seed: int, groups: ArrayLike | None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
