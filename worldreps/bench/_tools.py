@@ -84,7 +84,8 @@ def _redraws(run: str, folder: Path) -> Iterator[dict[str, Any]]:
     moves = [
         ("a step of training", c.training, [*range(c.training.max + 1)]),
         ("another layer", c.layer, [1, 2, 4, 3]),
-        ("another token", c.token, [(-1,), (-2,), (-2, -1)]),
+        ("another token", c.token, [(-1,), (-2,)]),
+        ("a step of training, at that token", c.training, [*range(c.training.max + 1)]),
         ("another view", c.view, [COMPONENTS, MAP]),
         ("3D, and back", c.solid, [True, False]),
         ("a question", c.cities[1], names[1:4]),
@@ -95,7 +96,7 @@ def _redraws(run: str, folder: Path) -> Iterator[dict[str, Any]]:
             for value in values:
                 start, control.value = time.perf_counter(), value
                 yield {"part": visit, "what": what, "seconds": time.perf_counter() - start}
-        c.cities[1].value = ""
+        c.cities[1].value, c.token.value = "", (-2, -1)
 
 # %% ../../nbs/api/62_bench/04_tools.ipynb #5ee8d4fe
 def measure_tools(preset: str, reports: Path | None) -> str:
