@@ -20,6 +20,7 @@ from ._ledger import finished, update_ledger
 from ._results import Study
 from ._store import say
 from ._tabular import each, markdown, read_table
+from .errors import counted
 
 # %% ../nbs/api/51_summary.ipynb #c682fba1
 def _verdicts(folder: Path) -> str:
@@ -42,7 +43,7 @@ def _section(folder: Path, about: dict[str, Any], base: Path, study: Study | Non
     """One results folder, with links that work from `base`."""
     where, lists = Path(os.path.relpath(folder, base)).as_posix(), sorted(folder.glob("*models.csv"), reverse=True)
     seconds = pd.concat(map(read_table, lists)).groupby("seed").cpu_seconds
-    made = [f"seed {seed} has {len(runs)}, trained in {runs.sum() / 60:.0f} minutes" for seed, runs in seconds]
+    made = [f"seed {n} has {len(runs)}, trained in {counted(round(runs.sum() / 60), 'minute')}" for n, runs in seconds]
     links = ", ".join(f"[{path.name}]({where}/{path.name})" for path in lists)
     parts = [
         f"## {about['study']}: `{about['preset']}`",

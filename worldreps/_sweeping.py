@@ -15,7 +15,7 @@ from ._store import Stored, is_complete, made_by_other_code, say, turn, writable
 from ._summary import page_of
 from ._sweep import Step, left_to_do, run_steps
 from ._workers import default_workers, seat, use_threads
-from .errors import InputError, RunFailed
+from .errors import InputError, RunFailed, counted
 
 # %% ../nbs/api/53_sweeping.ipynb #8c0117c5
 def _duration(seconds: float) -> str:
@@ -28,7 +28,7 @@ def dry_run(steps: list[Step], workers: int, force: bool) -> str:
     """What is done, what is left, and how long that might take."""
     every, left = left_to_do(steps, force=True), left_to_do(steps, force)
     lines = [f"{'left' if step in left else 'done'}  {step.folder.name}" for step in every]
-    lines.append(f"{len(every)} jobs: {len(every) - len(left)} done, {len(left)} left.")
+    lines.append(f"{counted(len(every), 'job')}: {len(every) - len(left)} done, {len(left)} left.")
     if left:
         import torch  # only a dry run needs it in this process
 
@@ -39,7 +39,7 @@ def dry_run(steps: list[Step], workers: int, force: bool) -> str:
             pace = measure(alike[len(alike) // 2]) if measure else 0
             times += [10 + pace * step.cost for step in alike]
         total = max(*times, sum(times) / min(workers, len(seat().cores)))
-        lines.append(f"Estimate: about {_duration(total)} on {workers} worker(s) of this machine.")
+        lines.append(f"Estimate: about {_duration(total)} on {counted(workers, 'worker')} of this machine.")
     return "\n".join(lines)
 
 # %% ../nbs/api/53_sweeping.ipynb #bd73465d
@@ -49,7 +49,7 @@ def draw_figures(results: Results) -> list[str]:
     parameters |= {"settings": results.settings, "runs": str(results.runs), "reports": str(results.reports)}
     kept, failures = results.scratch, []
     if missing := left_to_do(results.steps):
-        say(f"{len(missing)} runs are not in the store. Saved tables stand in, and figures say what they still lack.")
+        say(f"The store lacks {counted(len(missing), 'run')}. Saved tables stand in, and figures say what is missing.")
     with turn(results.runs / "figures", "drawing"):
         for name in [*results.study.figures, "ledger"]:
             say(f"Drawing {results.study.name}: {name}")

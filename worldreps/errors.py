@@ -37,3 +37,7 @@ def check_extra(extra: str, *modules: str) -> None:
     """Refuse to go on without the libraries of one of the package's extras."""
     if missing := [module for module in modules if not find_spec(module)]:
         raise InputError(f"This needs {' and '.join(missing)}. In a clone of worldreps, run: pip install '.[{extra}]'")
+
+# %% ../nbs/api/00_errors.ipynb #6ff9d2d6
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

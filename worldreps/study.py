@@ -28,7 +28,7 @@ from .analysis import cka
 from .cities._steps import pretraining_step
 from .cities._tables import _scores, _who, label
 from .config import Settings, _parse, get_config
-from .errors import InputError, check_name
+from .errors import InputError, check_name, counted
 from .job import plan
 from .maps import add_legend, plot_points
 from .store import Run
@@ -117,7 +117,7 @@ def _overview(models: pd.DataFrame, likeness: pd.DataFrame, shown: list[Run]) ->
 def _report(results: Results) -> list[str]:
     """Write a user's study's tables and figure, or say why not."""
     if missing := [step.folder.name for step in results.steps if not is_complete(step.folder)]:
-        return [f"{results.study.name}: its tables wait for {len(missing)} runs, such as {missing[0]}."]
+        return [f"{results.study.name}: its tables wait for {counted(len(missing), 'run')}, such as {missing[0]}."]
     runs = [Run(step.folder) for step in results.steps]
     models, likeness = results.keep("models", _models(runs)), results.keep("cka", _likeness(runs))
     results.keep("scores", _scores(runs))

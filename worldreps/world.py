@@ -21,7 +21,7 @@ from ._grid import PAPER, Grid, fit_grid, lay_out
 from ._places import Columns, read_places
 from ._regions import ATLANTIS, region_of, sectors
 from ._sheets import MAX_ROWS, guarded
-from .errors import InputError, check_name
+from .errors import InputError, check_name, counted
 
 # %% ../nbs/api/05_world.ipynb #07be46c8
 @dataclass(frozen=True, eq=False, repr=False)
@@ -73,7 +73,7 @@ class World:
         return guarded(self.cities).to_csv(index=False, lineterminator="\n")
 
     def __repr__(self) -> str:
-        return f"World({len(self):,} cities in {len(set(self.regions))} regions)"
+        return f"World({len(self):,} cities in {counted(len(set(self.regions)), 'region')})"
 
     def _repr_html_(self) -> str:
         table = self.cities.to_html(max_rows=6, index=False, classes="tex2jax_ignore mathjax_ignore")  # $x$ is a name
