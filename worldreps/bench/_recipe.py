@@ -67,7 +67,7 @@ def _trials(preset: str, settings: list[str]) -> list[_Trial]:
         *(_Trial("recipe", tasks, preset, tasks, seed, settings) for tasks in _TASKS for seed in seeds),
         *(
             _Trial("ablation", label, preset, "angle", seed, [*settings, *changes, *(["steps=2"] if smoke else [])])
-            for seed in seeds[:1]
+            for seed in seeds
             for label, changes in _ABLATIONS.items()
         ),
         *(_Trial("demo", "all", "smoke" if smoke else "demo", "all", seed, []) for seed in seeds),
