@@ -15,7 +15,7 @@ from typing import Annotated
 
 import typer
 
-from .errors import InputError, RunFailed
+from .errors import InputError, RunFailed, counted
 
 # %% ../nbs/api/61_cli.ipynb #561b209d
 app = typer.Typer(
@@ -183,7 +183,7 @@ def show_runs(
         shown = table[["name", "state", "kind", "steps", "probe_r2", "seconds", "megabytes", "modified"]]
         shown = shown.round({"probe_r2": 3, "seconds": 1, "megabytes": 1}).astype(object).where(shown.notna(), "")
         print(shown.to_string(index=False))
-    say(f"{len(table)} run{'s' * (len(table) != 1)} in {store_folder(runs)}, {table.megabytes.sum():,.1f} MB.")
+    say(f"{counted(len(table), 'run')} in {store_folder(runs)}, {table.megabytes.sum():,.1f} MB.")
 
 
 @app.command()

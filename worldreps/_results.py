@@ -68,7 +68,7 @@ def _receipt(table: Table, folders: list[Path], path: Path) -> str:
     code = [module.read_text("utf-8") for module in sorted(_PACKAGE.rglob("*.py"))]
     return digest([runs, code, path.read_bytes().hex()])
 
-
+# %% ../nbs/api/38_results.ipynb #fed61f3d
 @dataclass(frozen=True)
 class Results:
     """The tables and figures of one study, at one preset, seeds and settings."""

@@ -40,4 +40,4 @@ def check_extra(extra: str, *modules: str) -> None:
 
 # %% ../nbs/api/00_errors.ipynb #6ff9d2d6
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

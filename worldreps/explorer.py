@@ -71,7 +71,7 @@ def _task_of(given: list[Task], subject: Subject, name: str) -> Task:
                     return task
     return run.task(name)
 
-
+# %% ../nbs/api/60_explorer.ipynb #f69b9a74
 class _Explorer:
     def __init__(self, folders: dict[str, Path], run: str, other: str, tasks: Iterable[Task]) -> None:
         self.subject, self.names = lru_cache(4)(lambda name: Subject(Run(folders[name]))), lru_cache(4)(_city_names)

@@ -20,7 +20,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from ._files import write_file, write_json
 from ._store import writable
 from .analysis import pca, probe, probe_view
-from .errors import InputError
+from .errors import InputError, counted
 from .maps import add_legend, plot_points
 from .store import Run
 from .task import TASKS
@@ -183,8 +183,8 @@ with leading zeros.{% endif %}</p>
 <td class="number">{{ row.answer }}</td><td class="number">{{ row.model }}</td></tr>
 {% endfor %}</table></div>
 <footer><p>Made by <code>{{ run.record.command }}</code><br>
-{{ "%.0f" % m.seconds }} s of training in {{ c.precision }} on the {{ made.device | upper }}, with {{ made.threads }}
-thread(s).
+{{ "%.0f" % m.seconds }} s of training in {{ c.precision }} on the {{ made.device | upper }}, with
+{{ counted(made.threads, "thread") }}.
 Run {{ run.folder.name }}, worldreps {{ made.versions.worldreps }}{% if made.commit %}, commit
 {{ made.commit }}{% endif %}.</p>
 <p>The built-in cities are from GeoNames, licensed CC BY 4.0. The experiment follows “Convergent World
@@ -210,6 +210,7 @@ def write_report(run: Run, out: str | Path | None = None) -> Path:
     images = {name: _png(plot(run)) for name, plot in plots.items()}
     page = jinja2.Template(_PAGE, autoescape=True, undefined=jinja2.StrictUndefined).render(
         run=run,
+        counted=counted,
         c=run.config,
         m=run.metrics,
         made=run.record["attempts"][-1],

@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .._drawing import COLOURS, CONTROL, by_seed, heat_map, log_axis, page, tidy
+from ..errors import counted
 from ._tables import COUNTS, SCRATCH
 
 # %% ../../nbs/api/45_symbolic/07_figures.ipynb #5bb5406c
@@ -77,7 +78,7 @@ def lengths(table: pd.DataFrame) -> Figure:
     figure = page(13, 4.6)
     curves, tasks = figure.subplots(1, 2)
     for colour, (count, rows) in zip(COLOURS, table.groupby("count")):
-        by_seed(curves, rows, "size", "accuracy", f"{count} task{'s' * (count > 1)}", color=colour)
+        by_seed(curves, rows, "size", "accuracy", counted(count, "task"), color=colour)
         curves.plot(rows.groupby("size").majority.mean(), color=colour, linestyle=":", linewidth=1)
     by_seed(curves, table.dropna(subset="untrained"), "size", "untrained", "untrained", **CONTROL)
     curves.plot([], color="black", linestyle=":", linewidth=1, label="their majority answers")
