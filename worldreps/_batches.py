@@ -28,7 +28,8 @@ def to_batch(groups: Sequence[Questions], tokenizer: Tokenizer, config: Config, 
     tokens = np.vstack([np.pad(rows, ((0, 0), (0, width - rows.shape[1]))) for rows, _ in encoded])
     into_answer = np.arange(width) - np.arange(width)[:, None]  # for each place where an answer could start
     factor = np.interp(step, [0, 0.7 * config.steps], [config.digit_weight, 1])
-    table = np.where(into_answer < 0, config.loss == "full", factor ** into_answer.clip(0))
+    scores_prompt = config.loss == "full" and step >= config.prompt_from * config.steps
+    table = np.where(into_answer < 0, scores_prompt, factor ** into_answer.clip(0))
     table[:, 0] = 0
     weights = table.astype(np.float32)[np.concatenate([starts for _, starts in encoded])] * (tokens != PAD)
     return Batch(torch.from_numpy(tokens), torch.from_numpy(weights))

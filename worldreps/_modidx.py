@@ -129,6 +129,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                   'worldreps.config.Config._fits_together': ( 'api/config.html#config._fits_together',
                                                                               'worldreps/config.py'),
                                   'worldreps.config.Recipe': ('api/config.html#recipe', 'worldreps/config.py'),
+                                  'worldreps.config.Recipe.deciding': ('api/config.html#recipe.deciding', 'worldreps/config.py'),
                                   'worldreps.config._changed': ('api/config.html#_changed', 'worldreps/config.py'),
                                   'worldreps.config._check_heads': ('api/config.html#_check_heads', 'worldreps/config.py'),
                                   'worldreps.config._parse': ('api/config.html#_parse', 'worldreps/config.py'),

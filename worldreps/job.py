@@ -86,7 +86,7 @@ class Job:
     @cached_property
     def name(self) -> str:
         """The name of the run's folder."""
-        config = self.config.model_dump(exclude={"device", "tree", "compile", "atlantis"})  # that is in the world
+        config = self.config.deciding(exclude={"atlantis", "id_digits"})  # those are in the world
         identity = digest([FORMAT, config, self.world.fingerprint(), self._definitions, self.seed])
         return f"{self.preset}-{self._tasks('+')[:120]}-seed{self.seed}-{identity[:10]}"
 
@@ -149,11 +149,11 @@ def get_world(config: Config, world: World | str | Path | None = None, columns: 
     if columns and (made_up or not isinstance(world, str | Path)):
         raise InputError("Columns are named, but there is no world file to find them in. Give one with --world.")
     if world is None:
-        world = real_world(config.cities, config.world_seed, config.leading_zeros)
+        world = real_world(config.cities, config.world_seed, config.leading_zeros, config.id_digits)
     elif made_up:
-        world = made_up_world(str(world), config.cities, config.world_seed)
+        world = made_up_world(str(world), config.cities, config.world_seed, config.id_digits)
     elif isinstance(world, str | Path):
-        world = read_world(world, config.world_seed, columns)
+        world = read_world(world, config.world_seed, columns, config.id_digits)
     elif not isinstance(world, World):
         raise InputError(f"A world is a World or a file's path, not a {type(world).__name__}. Save a table as CSV.")
     return add_atlantis(world, config.atlantis, config.world_seed) if config.atlantis else world

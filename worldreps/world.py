@@ -89,10 +89,11 @@ def _place(places: pd.DataFrame, ids: np.ndarray, grid: Grid) -> pd.DataFrame:
     return places.assign(id=ids, x=x, y=y)[["id", "name", "lon", "lat", "x", "y", "region"]].reset_index(drop=True)
 
 
-def _world_of(places: pd.DataFrame, rng: np.random.Generator, leading_zeros: bool = False, grid: Grid = PAPER) -> World:
+def _world_of(
+    places: pd.DataFrame, rng: np.random.Generator, digits: int, leading_zeros: bool = False, grid: Grid = PAPER
+) -> World:
     if "region" not in places:
         places = places.assign(region=sectors(*grid.exact(places[["lon", "lat"]]).T))
-    digits = 4
     while len(places) + _ROOM > 9 * 10 ** (digits - 1):
         digits += 1
     pool = np.arange(0 if leading_zeros else 10 ** (digits - 1), 10**digits)
@@ -111,14 +112,14 @@ def _geonames() -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["name", "lon", "lat", "region"])
 
 
-def real_world(cities: int = _PAPER_CITIES, seed: int = 0, leading_zeros: bool = False) -> World:
+def real_world(cities: int = _PAPER_CITIES, seed: int = 0, leading_zeros: bool = False, id_digits: int = 4) -> World:
     """Real cities with random IDs. `seed` decides the IDs, and which cities a small world has."""
     places = _geonames()
     if not 1 <= cities <= len(places):
         raise InputError(f"cities={cities} is impossible: choose from 1 to {len(places):,}, which is all that we have.")
     rng = np.random.default_rng(seed)
     chosen = np.sort(rng.permutation(max(cities, _PAPER_CITIES))[:cities])
-    return _world_of(places.iloc[chosen], rng, leading_zeros)
+    return _world_of(places.iloc[chosen], rng, id_digits, leading_zeros)
 
 # %% ../nbs/api/05_world.ipynb #bc6a8a50
 def _free_ids(world: World, wanted: int) -> np.ndarray:
@@ -148,7 +149,7 @@ def add_atlantis(world: World, cities: int = 100, seed: int = 0) -> World:
     return _with_places(world, _invented(world, cities, lambda count: rng.normal([-35, 35], 3, (count, 2))), rng)
 
 # %% ../nbs/api/05_world.ipynb #27bf2a1f
-def read_world(path: str | Path, seed: int = 0, columns: Columns = "") -> World:
+def read_world(path: str | Path, seed: int = 0, columns: Columns = "", id_digits: int = 4) -> World:
     """Every place in a CSV, xlsx, GeoNames or GeoJSON file. `columns` may name some, as in "lat=Breite,lon=Länge"."""
     places = read_places(path, columns)
     if "x" in places:
@@ -156,7 +157,7 @@ def read_world(path: str | Path, seed: int = 0, columns: Columns = "") -> World:
         places = places.assign(lon=degrees[:, 0], lat=degrees[:, 1])
     else:
         grid = fit_grid(places[["lon", "lat"]].to_numpy())
-    world = _world_of(places, np.random.default_rng(seed), grid=grid)
+    world = _world_of(places, np.random.default_rng(seed), id_digits, grid=grid)
     points, distinct = (
         len(np.unique(world.xy @ [1, 1j])),
         len(places.drop_duplicates(["x", "y"] if "x" in places else ["lon", "lat"])),
@@ -173,7 +174,7 @@ def read_world(path: str | Path, seed: int = 0, columns: Columns = "") -> World:
 _MADE_UP = "uniform", "grid", "clusters"
 
 
-def made_up_world(kind: str, cities: int = 200, seed: int = 0) -> World:
+def made_up_world(kind: str, cities: int = 200, seed: int = 0, id_digits: int = 4) -> World:
     """A "uniform", "grid" or "clusters" world, of about the real one's size."""
     if not 1 <= cities <= MAX_ROWS:
         raise InputError(f"cities={cities} is impossible: a made-up world has from 1 to {MAX_ROWS:,}.")
@@ -190,4 +191,4 @@ def made_up_world(kind: str, cities: int = 200, seed: int = 0) -> World:
         regions = {"region": [f"Cluster {number + 1}" for number in clump]}
     names = [f"Place {number + 1}" for number in range(cities)]
     lon, lat = degrees.round(5).T
-    return _world_of(pd.DataFrame({"name": names, "lon": lon, "lat": lat, **regions}), rng)
+    return _world_of(pd.DataFrame({"name": names, "lon": lon, "lat": lat, **regions}), rng, id_digits)
