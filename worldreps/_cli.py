@@ -8,6 +8,7 @@ __all__ = ['app', 'Preset', 'WorldFile', 'Columns', 'Changes', 'Runs', 'run', 's
 
 # %% ../nbs/api/61_cli.ipynb #64ce44b1
 import io
+import os
 import sys
 import warnings
 from pathlib import Path
@@ -27,7 +28,7 @@ app = typer.Typer(
 )
 
 _WORLD = "A CSV, xlsx, GeoNames or GeoJSON file, or uniform, grid or clusters, in place of the preset's cities."
-Preset = Annotated[str, typer.Option(metavar="P", help="demo, laptop, paper or smoke.")]
+Preset = Annotated[str, typer.Option(metavar="P", help="demo, laptop, faithful, paper or smoke.")]
 WorldFile = Annotated[str | None, typer.Option("--world", metavar="FILE", help=_WORLD)]
 _COLUMNS = "The file's own names for name, lat, lon, x, y, region or sheet, as in lat=Breite,lon=Länge."
 Columns = Annotated[str, typer.Option(metavar="ROLE=COLUMN,...", help=_COLUMNS)]
@@ -63,10 +64,11 @@ def run(
 ) -> None:
     """Train one model and write its report."""
     from worldreps._launch import execute, find_notebook
-    from worldreps._store import is_complete, reuse, run_folder, say, turn, writable
+    from worldreps._store import is_complete, reuse, run_folder, say, turn
     from worldreps.cities._steps import pretraining_step
     from worldreps.config import PRESETS
     from worldreps.job import plan
+    from worldreps.report import report_folder, write_report
     from worldreps.store import Run
 
     settings = _settings(changes, context)
@@ -76,18 +78,22 @@ def run(
 
         choose_device(job.config)
     folder = run_folder(job, runs)
-    out, notebook = writable(out, "the report") if out else folder, folder / "notebook.ipynb"
-    with turn(folder, "command"):  # so that the notebook kept with a run is the one that trained it
-        if is_complete(folder) and notebook.exists() and not force:
-            from worldreps.report import write_report
+    out, notebook = report_folder(out, folder), folder / "notebook.ipynb"
 
-            reuse(folder)
-            write_report(Run(folder), out)
-        else:
-            say(f"Starting {job.name}: {len(job.world):,} cities, {job.config.steps:,} steps.")
-            step = pretraining_step(job, runs)
-            parameters = {**step.parameters, "force": force, "out": str(out)}
-            execute(find_notebook("experiments/pretrain"), parameters, notebook, parcel=step.parcel)
+    def reused() -> bool:
+        if force or not (is_complete(folder) and (notebook.exists() or not os.access(folder, os.W_OK))):
+            return False
+        reuse(folder)
+        write_report(Run(folder), out)
+        return True
+
+    if not reused():  # which needs no lock, and so works in a store that we may only read
+        with turn(folder, "command"):  # so that the notebook kept with a run is the one that trained it
+            if not reused():
+                say(f"Starting {job.name}: {len(job.world):,} cities, {job.config.steps:,} steps.")
+                step = pretraining_step(job, runs)
+                parameters = {**step.parameters, "force": force, "out": str(out)}
+                execute(find_notebook("experiments/pretrain"), parameters, notebook, parcel=step.parcel)
     metrics = Run(folder).metrics
     print(f"Held-out probe R² {metrics['probe_r2']:z.3f} (untrained {metrics['probe_r2_untrained']:z.3f})")
     if metrics["probe_r2"] < 0.5 and preset != "smoke" and len(job.world) > (usual := PRESETS[preset].cities):
@@ -180,7 +186,7 @@ def show_runs(
     if csv:
         guarded(table).to_csv(sys.stdout, index=False, lineterminator="\n")
     elif len(table):
-        shown = table[["name", "state", "kind", "steps", "probe_r2", "seconds", "megabytes", "modified"]]
+        shown = table[["name", "state", "kind", "code", "steps", "probe_r2", "seconds", "megabytes", "modified"]]
         shown = shown.round({"probe_r2": 3, "seconds": 1, "megabytes": 1}).astype(object).where(shown.notna(), "")
         print(shown.to_string(index=False))
     say(f"{counted(len(table), 'run')} in {store_folder(runs)}, {table.megabytes.sum():,.1f} MB.")

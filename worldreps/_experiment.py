@@ -16,6 +16,7 @@ import pandas as pd
 import torch
 from torch import nn
 
+from ._behaviour import edits_to, training_parts
 from ._optimizers import cosine
 from ._store import NotebookJob, Stored, Work, carry_out, check_seed, seed_from
 from .config import BaseRecipe, Settings, _changed, departures
@@ -37,13 +38,12 @@ _Config = TypeVar("_Config", bound=BaseRecipe)
 
 @dataclass(frozen=True)
 class Experiment(Generic[_Config]):
-    """One kind of job. It has a notebook of this name in nbs/experiments."""
+    """One kind of job. It has a notebook of this name in nbs/experiments, and two rehearsals."""
 
     name: str
     presets: Mapping[str, _Config]
     build: Callable[[_Config, torch.device], Trainable]  # it may use PyTorch's own generator, which is seeded
     label: Callable[[_Config], str]
-    modules: str = ""  # whose code decides the result
     cost: Callable[[_Config], float] = lambda config: 100.0  # of a step, in a job's units
 
     def config(self, preset: str, settings: Settings = ()) -> _Config:
@@ -56,7 +56,10 @@ class Experiment(Generic[_Config]):
         config = self.config(preset, settings)
         given = {"preset": preset, "seed": check_seed(seed), "settings": departures(config, self.presets[preset])}
         identity, cost = config.model_dump(exclude={"device"}), config.steps * self.cost(config)
-        return NotebookJob(notebook=self.name, parameters=given, label=self.label(config), identity=identity, cost=cost)
+        edits = edits_to([f"model.{self.name}", *training_parts(config.optimizer), f"training.{self.name}"])
+        return NotebookJob(
+            notebook=self.name, parameters=given, label=self.label(config), identity=identity, cost=cost, edits=edits
+        )
 
     def _built(self, config: _Config, seed: int, device: torch.device) -> Trainable:
         with torch.random.fork_rng([]):
@@ -86,7 +89,7 @@ class Experiment(Generic[_Config]):
             curves = train(*given, [lambda step: made.examine()], progress, cosine, job.seed + 1)
             return curves, curves.iloc[-1].to_dict()
 
-        work = Work(job.record | {"config": config.model_dump()}, f"_experiment {self.modules}", setup(device), do)
+        work = Work(job.record | {"config": config.model_dump()}, setup(device), do)
         return self.open(carry_out(job, lambda: work, runs, force))
 
     def open(self, folder: str | Path) -> "ExperimentRun[_Config]":

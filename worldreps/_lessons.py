@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
-from ._store import FORMAT, check_seed, digest
-from .config import PREFIX, Config, Recipe, Settings, _changed, departures
+from ._store import check_seed, digest, run_name
+from .config import HARDWARE, PREFIX, Config, Recipe, Settings, _changed, departures
 from .data import Questions, Split, _one_of, draw
 from .editing import scatter_cities
 from .errors import InputError, check_name
@@ -32,6 +32,7 @@ class Tuning(Recipe):
     steps: int = Field(28_125, ge=1, le=10**7, description="optimiser steps for each task taught")
     lr: float = Field(1e-5, gt=0, description="the peak learning rate")
     new_cities: int = Field(100, ge=0, description="in Atlantis; 0 leaves the world as it is")
+    island: int = Field(0, ge=0, description="another number gives Atlantis other cities, with other IDs")
     scattered: bool = Field(False, description="put the new cities among the old ones, and not on an island")
     regions: str = Field("", description="teach about these old cities only, as in Japan+Southeast_Asia")
     rows: int = Field(100_000, ge=1, le=1_000_000, description="about the new cities, for each task taught")
@@ -50,15 +51,15 @@ _LAPTOP: dict[str, Any] = dict(
 TUNINGS: dict[str, dict[str, Any]] = {
     "demo": _LAPTOP | dict(new_cities=100),
     "laptop": _LAPTOP,
+    "faithful": _LAPTOP | dict(new_cities=10, rows=4000, elicitation=10, lr=3e-5),
     "paper": {},
     "smoke": _LAPTOP | dict(steps=10, batch=16, warmup=2, new_cities=12, rows=60, elicitation=4, test_rows=12),
 }
-_HARDWARE = {"device", "tree", "compile"}
 
 
 def get_tuning(preset: str, parent: Config, settings: Settings = ()) -> Tuning:
     """A preset's way to fine-tune, on the parent's hardware and at its precision, with some fields changed."""
-    return _changed(Tuning, parent.model_dump(include={*_HARDWARE, "precision"}) | TUNINGS[preset], settings)
+    return _changed(Tuning, parent.model_dump(include={*HARDWARE, "precision"}) | TUNINGS[preset], settings)
 
 # %% ../nbs/api/31_lessons.ipynb #c3407605
 @dataclass(frozen=True, eq=False, repr=False)
@@ -84,11 +85,14 @@ class Lesson(Job):
         given = {task.name: task for task in self.tasks}  # a stored run lacks the rules of the user's own
         return tuple(given.get(name) or self.parent.task(name) for name in self.parent.tasks)
 
+    @property
+    def _parts(self) -> list[str]:
+        return [*super()._parts, "finetuning.cities"]
+
     @cached_property
     def name(self) -> str:
-        tuning, tasks = self.tuning.model_dump(exclude=_HARDWARE), self._definitions
-        identity = digest([FORMAT, self._parents_name, tuning, self.world.fingerprint(), tasks, self.seed])
-        return f"{self.preset}-finetune-{self._tasks('+')[:120]}-seed{self.seed}-{identity[:10]}"
+        identity = [self._parents_name, self.tuning.deciding(), self.world.fingerprint(), self._definitions]
+        return run_name(f"{self.preset}-finetune-{self._tasks('+')[:120]}", self.seed, identity, self.edits)
 
     @property
     def changes(self) -> list[str]:
@@ -172,14 +176,14 @@ def plan_lesson(parent: Job | Run, tasks: Tasks, seed: int, settings: Settings, 
     tuning, file = get_tuning(preset, parent.config, settings), _world_option(world, "")
     if world is None:
         count, add = tuning.new_cities, scatter_cities if tuning.scattered else add_atlantis
-        world = add(parent.world, count, parent.config.world_seed) if count else parent.world
+        world = add(parent.world, count, parent.config.world_seed + tuning.island) if count else parent.world
     if world.id_digits != parent.world.id_digits:
         raise InputError(f"The model knows IDs of {parent.world.id_digits} digits, and these have {world.id_digits}.")
     if tuning.blocks > parent.config.layers:
         raise InputError(f"blocks={tuning.blocks} is impossible: the model has {parent.config.layers}.")
     changes = tuning.model_dump(include={*Recipe.model_fields, "test_rows"})
     changes |= {"steps": tuning.steps * len(chosen) + tuning.second_stage, "curriculum": 0, "digit_weight": 1}
-    config = _changed(Config, parent.config.model_dump(), changes | {"sampling": "uniform"})
+    config = _changed(Config, parent.config.model_dump(), changes | {"sampling": "uniform", "prompt_from": 0})
     lesson = Lesson(preset, config, world, chosen, check_seed(seed), file, parent=parent, tuning=tuning)
     if (~lesson.new).sum() < 10:
         raise InputError("Fewer than 10 of these cities are as the model knew them. Edit its own world: `run.world`.")

@@ -20,8 +20,9 @@ from uuid import uuid4
 import pandas as pd
 from matplotlib.figure import Figure
 
+from ._behaviour import source_hash
 from ._files import write_file
-from ._store import _PACKAGE, digest, is_complete, say
+from ._store import digest, say
 from ._sweep import Step
 from ._tabular import Table, _no_runs, read_table, write_table
 from .config import Settings
@@ -65,8 +66,7 @@ def _receipt(table: Table, folders: list[Path], path: Path) -> str:
     if not table.reduce.__module__.startswith("worldreps."):
         return uuid4().hex  # we cannot tell whether code from elsewhere has changed
     runs = [(folder.name, (folder / "complete").stat().st_mtime_ns) for folder in folders]
-    code = [module.read_text("utf-8") for module in sorted(_PACKAGE.rglob("*.py"))]
-    return digest([runs, code, path.read_bytes().hex()])
+    return digest([runs, source_hash(), path.read_bytes().hex()])
 
 # %% ../nbs/api/38_results.ipynb #fed61f3d
 @dataclass(frozen=True)
@@ -90,9 +90,15 @@ class Results:
     def seed_list(self) -> str:
         return ",".join(map(str, self.seeds))
 
+    @cached_property
+    def code(self) -> str:
+        """The label of any edited code that its runs use."""
+        labels = sorted({step.code for step in self.steps} - {""})
+        return f"{labels[0].rpartition('-')[0]}-{digest(labels)[:6]}" if len(labels) > 1 else "".join(labels)
+
     @property
     def folder(self) -> Path:
-        name = self.preset
+        name = f"{self.preset}-{self.code}" if self.code else self.preset
         if self.seeds != self.study.seeds:
             name += f"-seeds-{self.seed_list.replace(',', '-') if len(self.seed_list) < 30 else digest(self.seeds)[:8]}"
         return self.reports / self.study.name / (f"{name}-set-{digest(self.settings)[:8]}" if self.settings else name)
@@ -129,7 +135,7 @@ class Results:
         if table.wanted is _no_runs:
             return read_table(path) if self._is_current(table, []) else self._keep_made(table, [], table.reduce([]))
         steps = [step for step in self.steps if table.wanted(step) and step.parameters["seed"] in seeds]
-        missing = [step for step in steps if not is_complete(step.folder)]
+        missing = [step for step in steps if not step.done]
         stored = {step.parameters["seed"] for step in steps} - {step.parameters["seed"] for step in missing}
         usable = [step for step in steps if step.parameters["seed"] in stored]
         folders = [step.folder for step in usable]
@@ -150,8 +156,9 @@ class Results:
         return rows
 
     def save(self, figure: Figure, name: str) -> Figure:
-        """Sign a figure with its command and with any seeds that it lacks, and save it."""
-        signature = ". ".join([*(f"Incomplete: {gap}" for gap in self.gaps.values()), self.command])
+        """Sign a figure with its command, any edited code and any seeds that it lacks, and save it."""
+        made = f"{self.command} ({self.code})" if self.code else self.command
+        signature = ". ".join([*(f"Incomplete: {gap}" for gap in self.gaps.values()), made])
         figure.draw_without_rendering()
         figure.set_layout_engine("none")  # a layout makes no room for anchored legends, so keep this one
         for legend in figure.legends:  # or they would follow the widened edge, onto the signature

@@ -16,7 +16,7 @@ import pandas as pd
 
 from ._diversity import all_worlds
 from ._files import write_file
-from ._ledger import finished, update_ledger
+from ._ledger import finished, published, update_ledger
 from ._results import Study
 from ._store import say
 from ._tabular import each, markdown, read_table
@@ -46,7 +46,7 @@ def _section(folder: Path, about: dict[str, Any], base: Path, study: Study | Non
     made = [f"seed {n} has {len(runs)}, trained in {counted(round(runs.sum() / 60), 'minute')}" for n, runs in seconds]
     links = ", ".join(f"[{path.name}]({where}/{path.name})" for path in lists)
     parts = [
-        f"## {about['study']}: `{about['preset']}`",
+        f"## {about['study']}: `{about['preset']}`" + (f", with the code `{about['code']}`" if "code" in about else ""),
         f"{about['about']} Made by `{about['command']}`. A cell gives each seed in turn."
         + " **The smoke preset only tests the software, and finds nothing.**" * (about["preset"] == "smoke"),
         f"Runs: {'; '.join(made)}, of processor time. Each run's command and commit is in {links}.",
@@ -105,7 +105,8 @@ def publish(reports: Path, studies: Mapping[str, Study]) -> None:
 
     update_ledger(reports)
     folders, pages = finished(reports), dict[Path, list[str]]()
-    real = {folder: about for folder, about in folders.items() if about["preset"] != "smoke"} or folders
+    shown = published(reports)
+    real = {folder: about for folder, about in shown.items() if about["preset"] != "smoke"} or shown
     best = {about["study"]: folder for folder, about in real.items()}
     if not _is_ours(reports / "README.md"):
         say(f"{reports / 'README.md'} is not ours, so each results folder gets a page of its own instead.")

@@ -7,22 +7,25 @@ __all__ = ['Step', 'step_for', 'left_to_do', 'run_steps']
 
 # %% ../nbs/api/36_sweep.ipynb #1808384c
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from distributed import Client, Future, KilledWorker, as_completed
 from tqdm import tqdm
 
+from ._behaviour import label_of
 from ._launch import execute, find_notebook
-from ._store import NotebookJob, is_complete, run_folder, say, turn
+from ._store import NotebookJob, is_complete, is_done, run_folder, say, start_afresh, turn
 from ._workers import connect, my_share
 from .errors import InputError, RunFailed
 
 # %% ../nbs/api/36_sweep.ipynb #a8748be2
 @dataclass(frozen=True, eq=False)
 class Step:
-    """One notebook to run. It is done once `folder` is marked complete."""
+    """One notebook to run. It marks `folder` complete when it has finished."""
 
     notebook: str | Path  # the name of one of the package's, or a file
     parameters: Mapping[str, Any]
@@ -32,22 +35,41 @@ class Step:
     role: str = ""  # its name in the study's tables, if it departs from the study's recipe
     pace: "Callable[[Step], float] | None" = None  # measures the seconds that a unit of cost takes, for a dry run
     parcel: bytes = b""  # the job itself, if it holds a world or code that parameters cannot name
+    code: str = ""  # the label of any edited code that it runs
+
+    @property
+    def parent(self) -> Path | None:
+        """The run whose weights it starts from."""
+        return self.needs[0].folder if self.needs else None
+
+    @property
+    def done(self) -> bool:
+        """Whether its run is finished, and started from the weights that its parent now has."""
+        return is_done(self.folder, self.parent)
 
 
 def step_for(job: NotebookJob, runs: Path, pace: Callable[[Step], float], *needs: Step, role: str = "") -> Step:
     """The step that does a job."""
     folder = run_folder(job, runs)
     parameters = {**job.parameters, "runs": str(folder.parent)}
-    return Step(f"experiments/{job.notebook}", parameters, folder, needs, job.cost, role, pace)
+    return Step(
+        f"experiments/{job.notebook}", parameters, folder, needs, job.cost, role, pace, code=label_of(job.edits)
+    )
 
 # %% ../nbs/api/36_sweep.ipynb #252c1163
-def _work(
-    notebook: str | Path, parameters: Mapping[str, Any], folder: Path, threads: int | None, parcel: bytes
-) -> None:
-    source = find_notebook(notebook) if isinstance(notebook, str) else notebook
-    with turn(folder, "command"):
-        if parameters.get("force") or not is_complete(folder):
-            execute(source, parameters, folder / "notebook.ipynb", my_share(threads), True, parcel)
+def _work(step: Step, threads: int | None, force_token: str) -> None:
+    source = find_notebook(step.notebook) if isinstance(step.notebook, str) else step.notebook
+    with turn(step.folder, "command"):
+        if force_token:
+            with turn(step.folder, "trainer"):
+                start_afresh(step.folder, force_token)
+        if not step.done:
+            execute(source, step.parameters, step.folder / "notebook.ipynb", my_share(threads), True, step.parcel)
+
+
+def _to_send(step: Step) -> Step:
+    """A step without `pace`, which would have the worker import PyTorch."""
+    return replace(step, pace=None, needs=tuple(map(_to_send, step.needs)))
 
 
 def _cause(step: Step, error: BaseException | None) -> str | None:
@@ -56,7 +78,7 @@ def _cause(step: Step, error: BaseException | None) -> str | None:
         return "Every worker that tried it died, perhaps for want of memory."
     if error:
         return str(error) if isinstance(error, InputError | RunFailed) else f"{type(error).__name__}: {error}"
-    if not is_complete(step.folder):
+    if not step.done:
         return f"Its notebook ended, but {step.folder} is not complete. Workers need our run store and our code."
     return None
 
@@ -64,7 +86,7 @@ def _cause(step: Step, error: BaseException | None) -> str | None:
 def _outcomes(client: Client, steps: list[Step], force: bool, threads: int | None) -> Iterator[tuple[Step, str | None]]:
     """Each step as it ends, with the cause if it failed."""
     waiting, ended = sorted(steps, key=lambda step: -step.cost), as_completed(loop=client.loop)
-    running: dict[Future, Step] = {}
+    running, token = dict[Future, Step](), uuid4().hex * force
     while waiting or running:
         unfinished = {step.folder for step in [*waiting, *running.values()]}
         ready = [step for step in waiting if not any(need.folder in unfinished for need in step.needs)]
@@ -73,10 +95,7 @@ def _outcomes(client: Client, steps: list[Step], force: bool, threads: int | Non
             if lacking := [need.folder.name for need in step.needs if not is_complete(need.folder)]:
                 yield step, f"It was not started, because it needs {', '.join(lacking)}."
                 continue
-            parameters = {**step.parameters, **({"force": True} if force else {})}
-            future = client.submit(
-                _work, step.notebook, parameters, step.folder, threads, step.parcel, pure=False, priority=step.cost
-            )
+            future = client.submit(partial(_work, _to_send(step), threads, token), key=uuid4().hex, priority=step.cost)
             running[future] = step
             ended.add(future)
         if running and not ready:
@@ -88,8 +107,9 @@ def _outcomes(client: Client, steps: list[Step], force: bool, threads: int | Non
 
 # %% ../nbs/api/36_sweep.ipynb #2ef8a72a
 def left_to_do(steps: Sequence[Step], force: bool = False) -> list[Step]:
-    """The steps that a sweep would run, each once."""
-    return [step for step in {step.folder: step for step in steps}.values() if force or not is_complete(step.folder)]
+    """The steps that a sweep would run, each once. A parent that is trained again may outdate its fine-tunes."""
+    once = {step.folder: step for step in steps}.values()
+    return [step for step in once if force or not all(each.done for each in (step, *step.needs))]
 
 
 def run_steps(
@@ -100,6 +120,8 @@ def run_steps(
     if not left:
         return []
     style = {"bar_format": "{percentage:3.0f}%|{bar}| {desc}, {remaining} left", "ncols": 79, "smoothing": 0}
+    if force:
+        say("If this stops, repeat the command without --force to resume the runs that it has begun.")
     with connect(min(workers, len(left)), scheduler) as client:
         if not client.nthreads():
             say(f"Waiting for a worker to join {scheduler}.")

@@ -6,12 +6,16 @@
 __all__ = ['dry_run', 'draw_figures', 'carry_through']
 
 # %% ../nbs/api/53_sweeping.ipynb #57f59eb0
+import tempfile
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
 
+from ._behaviour import check_up_to_date
 from ._launch import execute, find_notebook
 from ._results import Results
-from ._store import Stored, is_complete, made_by_other_code, say, turn, writable
+from ._store import say, turn, writable
 from ._summary import page_of
 from ._sweep import Step, left_to_do, run_steps
 from ._workers import default_workers, seat, use_threads
@@ -48,9 +52,13 @@ def draw_figures(results: Results) -> list[str]:
     parameters = {"study": results.study.name, "preset": results.preset, "seeds": results.seed_list, "pdf": results.pdf}
     parameters |= {"settings": results.settings, "runs": str(results.runs), "reports": str(results.reports)}
     kept, failures = results.scratch, []
-    if missing := left_to_do(results.steps):
+    if missing := {step.folder for step in results.steps if not step.done}:
         say(f"The store lacks {counted(len(missing), 'run')}. Saved tables stand in, and figures say what is missing.")
-    with turn(results.runs / "figures", "drawing"):
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(turn(results.runs / "figures", "drawing"))
+        except InputError:  # a store that we may only read
+            kept = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         for name in [*results.study.figures, "ledger"]:
             say(f"Drawing {results.study.name}: {name}")
             try:
@@ -77,16 +85,20 @@ def carry_through(
     start, steps = time.monotonic(), [step for results in studies for step in results.steps]
     device = studies[0].study.lab.settings(studies[0].preset, studies[0].settings)["device"]
     workers = workers or default_workers(gpus=device != "cpu")
-    if not force and (old := sum(made_by_other_code(Stored(s.folder)) for s in steps if is_complete(s.folder))):
-        say(f"{old} finished runs were made by other code than you have now. Use --force to train them again.")
     if dry:
         return print(dry_run([] if redraw else steps, workers, force))
     if device == "cuda" and not (scheduler or redraw or seat().gpus):
         raise InputError("device=cuda is impossible: there is no GPU here. Use device=cpu.")
+    check_up_to_date()
     writable(studies[0].runs, "runs")
     writable(studies[0].reports, "reports")
     failures = [] if redraw else run_steps(steps, workers, scheduler, force)
-    failures += [failure for results in studies for failure in draw(results)]
+    some_failed = bool(failures)
+    for results in studies:
+        if some_failed and left_to_do(results.steps) and (results.folder / "about.json").exists():
+            say(f"Some jobs of {results.study.name} failed, so its saved results stay as they are.")
+        else:
+            failures += draw(results)
     if failures:
         raise RunFailed(
             f"{len(failures)} parts of the sweep failed.\n" + "\n".join(f"- {failure}" for failure in failures)

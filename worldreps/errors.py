@@ -6,6 +6,7 @@
 __all__ = ['InputError', 'RunFailed', 'TrainingDiverged']
 
 # %% ../nbs/api/00_errors.ipynb #24ab1e46
+import time
 from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib.util import find_spec
@@ -41,3 +42,6 @@ def check_extra(extra: str, *modules: str) -> None:
 # %% ../nbs/api/00_errors.ipynb #6ff9d2d6
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+# %% ../nbs/api/00_errors.ipynb #8801c848
+IMPORTED_AT = time.time()

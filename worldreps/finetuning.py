@@ -19,13 +19,14 @@ from ._batches import to_batch
 from ._lessons import Lesson, plan_lesson
 from ._loss import Batch
 from ._optimizers import rate
+from ._store import Work, carry_out, run_folder
 from .analysis import streams
 from .config import BaseRecipe, Settings
 from .errors import InputError
 from .inspection import _subspace
 from .job import Job
 from .model import Decoder
-from .pretraining import Experiment, _carry_out, pretrain
+from .pretraining import Experiment, _work, pretrain
 from .store import Run
 from .task import Task, Tasks
 from .world import World
@@ -119,10 +120,14 @@ def finetune(job: Lesson, runs: str | Path | None = None, force: bool = False, p
     if not isinstance(job, Lesson):
         raise InputError(f"{job!r} has no parent to start from. Make the job with `plan_finetuning`.")
 
-    def make() -> _Update:
-        return _Update(job, job.parent if isinstance(job.parent, Run) else pretrain(job.parent, runs, False, progress))
+    parent = job.parent
 
-    return _carry_out(job, make, runs, force, progress)
+    def prepare() -> Work:
+        trained = parent if isinstance(parent, Run) else pretrain(parent, runs, progress=progress)
+        return _work(_Update(job, trained), progress)
+
+    origin = parent.folder if isinstance(parent, Run) else run_folder(parent, runs)
+    return Run(carry_out(job, prepare, runs, force, origin))
 
 # %% ../nbs/api/32_finetuning.ipynb #6607ee9a
 def _improvement(task: Task, score: float, lost: float, home: float) -> float:

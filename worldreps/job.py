@@ -15,8 +15,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ._behaviour import edits_to, training_parts
 from ._places import Columns, parse_columns
-from ._store import FORMAT, check_seed, digest, seed_from
+from ._store import check_seed, digest, run_name, seed_from
 from ._surveys import Survey
 from ._user_code import listing
 from .config import PRESETS, Config, Settings, _parse, departures, get_config
@@ -83,12 +84,22 @@ class Job:
     def _definitions(self) -> list[str]:
         return [self._own_tasks[t.name]["identity"] if isinstance(t, OwnTask) else _definition(t) for t in self.tasks]
 
+    @property
+    def _parts(self) -> list[str]:
+        shared = training_parts(self.config.optimizer)
+        return ["model.cities", "loss.cities", "batches.cities", *shared, "training.cities"]
+
+    @cached_property
+    def edits(self) -> dict[str, str]:
+        """A tag for each part of the code that it runs and that has been edited."""
+        return edits_to(self._parts)
+
     @cached_property
     def name(self) -> str:
         """The name of the run's folder."""
         config = self.config.deciding(exclude={"atlantis", "id_digits"})  # those are in the world
-        identity = digest([FORMAT, config, self.world.fingerprint(), self._definitions, self.seed])
-        return f"{self.preset}-{self._tasks('+')[:120]}-seed{self.seed}-{identity[:10]}"
+        identity = [config, self.world.fingerprint(), self._definitions]
+        return run_name(f"{self.preset}-{self._tasks('+')[:120]}", self.seed, identity, self.edits)
 
     @property
     def changes(self) -> list[str]:

@@ -138,11 +138,18 @@ class Decoder(_Tapped):
         return self.head(self.norm(x))
 
     @torch.no_grad()
-    def generate(self, prompts: Tensor, length: int, edits: Edits | None = None) -> Tensor:
-        """The `length` greedy tokens that follow each of some equally long prompts. `edits` act on the prompts."""
+    def generate(self, prompts: Tensor, length: int, edits: Edits | None = None, prompt_only: bool = False) -> Tensor:
+        """The `length` greedy tokens that follow each of some equally long prompts.
+
+        `edits` act at every step, on all the text so far, as they do in `forward`. With `prompt_only` they act once.
+        """
         memory: list[list[Tensor]] = [[] for _ in self.blocks]  # keys and values are computed once
-        written = [prompts]
+        text = new = prompts
         for number in range(length):
-            x = self._stream(written[-1], self._tap(None if number else edits), memory)
-            written.append(self.head(self.norm(x[:, -1:])).argmax(-1))
-        return torch.cat(written, dim=1)[:, prompts.shape[1] :]
+            if edits and not prompt_only:  # an edit may pick positions, so it must see them all
+                logits = self(text, edits)
+            else:
+                logits = self.head(self.norm(self._stream(new, self._tap(None if number else edits), memory)[:, -1:]))
+            new = logits[:, -1:].argmax(-1)
+            text = torch.cat([text, new], dim=1)
+        return text[:, prompts.shape[1] :]

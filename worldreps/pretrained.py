@@ -14,24 +14,11 @@ import numpy as np
 from safetensors.numpy import save
 
 from ._files import at_step, shipped, write_file
-from ._store import store_folder
-from .analysis import representations
-from .errors import InputError, check_name
+from ._store import THINNED, store_folder
+from .errors import check_name
 from .store import Run
 
 # %% ../nbs/api/30_pretrained.ipynb #50964340
-class _Thinned(Run):
-    def _arrays(self, kind: str, step: int | None) -> dict[str, np.ndarray]:
-        kept = sorted(int(path.stem) for path in (self.folder / kind).glob("*.safetensors"))
-        if step is not None and step not in kept:
-            rest = "Step 0 is load('laptop')" if "parent" in self.record else f"For all: {self.record['command']}"
-            raise InputError(f"A shipped model has {kind} only at the steps {kept}. {rest}")
-        return super()._arrays(kind, step)
-
-    def representations(self, step: int | None = None) -> np.ndarray:
-        return representations(self.model(step), self.prompts, self.config.probe_layer)
-
-
 _KEPT = {  # the checkpoints whose weights are shipped
     "laptop": (0, 2, 4, 6, 10, 20),
     "demo": (0, 1, 3, 10),
@@ -48,7 +35,7 @@ def load(name: str | Path = "laptop", runs: str | Path | None = None) -> Run:
                 return Run(folder)
         stored = [path.parent.name for path in store_folder(runs).glob("*/complete")]
         check_name("run", str(name), [*_KEPT, *get_close_matches(str(name), stored, 3, 0.3)])
-    return _Thinned(shipped(f"models/{name}"))
+    return Run(shipped(f"models/{name}"))
 
 # %% ../nbs/api/30_pretrained.ipynb #a4ece7e6
 def _ship(run: Run, name: str) -> None:
@@ -59,6 +46,7 @@ def _ship(run: Run, name: str) -> None:
         write_file(at_step(folder, "representations", step), save({"decoded": run.decoded(step).astype(np.float32)}))
     for step in run.curves.step[list(_KEPT[name])]:
         write_file(at_step(folder, "weights", step), at_step(run.folder, "weights", step).read_bytes())
+    write_file(folder / THINNED, "")
     for file in "run.json", "world.json", "vocabulary.json", "curves.csv", "metrics.json", "examples.json", "complete":
         shutil.copy(run.folder / file, folder)
 

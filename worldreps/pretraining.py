@@ -38,14 +38,16 @@ def ask(model: Decoder, tokenizer: Tokenizer, questions: Questions) -> list[str]
 
 
 def _ask(model: Decoder, tokenizer: Tokenizer, questions: Questions, edits: Callable[[np.ndarray], Edits]) -> list[str]:
-    """`ask`, with edits that depend on which of the questions are in the batch."""
+    """`ask`, with edits to the prompts that depend on which of the questions are in the batch."""
     task, replies = questions.task, [""] * len(questions)
     (encoded, starts), length = tokenizer.encode(questions), tokenizer._longest_answer(questions.world, task)
     for end in np.unique(starts):
         rows = np.flatnonzero(starts == end)
         prompts = torch.as_tensor(encoded[rows, :end], device=model.head.weight.device)
         parts = (slice(start, start + 256) for start in range(0, len(rows), 256))
-        written = torch.cat([model.generate(prompts[part], length, edits(rows[part])) for part in parts])
+        written = torch.cat(
+            [model.generate(prompts[part], length, edits(rows[part]), prompt_only=True) for part in parts]
+        )
         for row, tokens in zip(rows, written.tolist()):
             replies[row] = tokenizer.reply(task, tokens)
     return replies
@@ -141,9 +143,6 @@ def _examples(experiment: Experiment) -> list[dict[str, str]]:
     return examples
 
 # %% ../nbs/api/28_pretraining.ipynb #519b62f6
-_CODE = "task _surveys data tokens model _kernels _fused _loss analysis job _batches pretraining _lessons finetuning"
-
-
 def _work(experiment: Experiment, progress: bool) -> Work:
     job = experiment.job
 
@@ -160,15 +159,11 @@ def _work(experiment: Experiment, progress: bool) -> Work:
     record = {"preset": job.preset, "tasks": [task.name for task in job.tasks], "seed": job.seed}
     record |= {"command": job.command, "own_tasks": job._own_tasks, **job._lineage}
     record |= {"config": job.config.model_dump(), "architecture": asdict(experiment.model.shape)}
-    return Work(record, _CODE, setup(experiment.device) | {"path": experiment.path}, do)
-
-
-def _carry_out(job: Job, make: Callable[[], Experiment], runs: str | Path | None, force: bool, progress: bool) -> Run:
-    return Run(carry_out(job, lambda: _work(make(), progress), runs, force))
+    return Work(record, setup(experiment.device) | {"path": experiment.path}, do)
 
 
 def pretrain(job: Job, runs: str | Path | None = None, force: bool = False, progress: bool = True) -> Run:
     """The job's run: found in the store, resumed, or trained from the start. `force` trains it again."""
     if job._lineage:
         raise InputError(f"{job.name} starts from another run. Give it to `finetune`.")
-    return _carry_out(job, lambda: Experiment(job), runs, force, progress)
+    return Run(carry_out(job, lambda: _work(Experiment(job), progress), runs, force))

@@ -6,6 +6,7 @@
 __all__ = ['to_qwen2', 'export']
 
 # %% ../nbs/api/55_qwen2.ipynb #08e337ed
+import copy
 import json
 import re
 import tempfile
@@ -42,6 +43,21 @@ def _qwen2_name(name: str) -> str:
     return name
 
 
+_NOT_QWEN2 = (
+    "The model has been edited, and {} than Qwen2, so an export would be another model. Undo the edit, or use the "
+    "run's safetensors with your own model's code."
+)
+
+
+@torch.no_grad()
+def _check_twin(model: Decoder, twin: Any) -> None:
+    ours, device = copy.deepcopy(model).float().eval(), model.head.weight.device
+    tokens = torch.arange(60, device=device).view(2, 30) ** 2 % model.shape.vocabulary
+    expected = ours(tokens)
+    if (twin(tokens).logits[..., : expected.shape[-1]] - expected).norm() > 1e-4 * expected.norm():
+        raise InputError(_NOT_QWEN2.format("computes other logits"))
+
+
 def to_qwen2(model: Decoder) -> Any:
     """A `Qwen2ForCausalLM` with a copy of the model's weights."""
     check_extra("hf", "transformers")
@@ -63,8 +79,11 @@ def to_qwen2(model: Decoder) -> Any:
         use_cache=False,
     )
     twin = Qwen2ForCausalLM(config)
+    if {name: w.shape for name, w in twin.state_dict().items()} != {name: w.shape for name, w in weights.items()}:
+        raise InputError(_NOT_QWEN2.format("has other weights"))
     twin.load_state_dict(weights)
-    return twin.to(head.device)
+    _check_twin(model, twin.to(head.device))
+    return twin
 
 # %% ../nbs/api/55_qwen2.ipynb #a19296e3
 def _their_tokenizer(run: Run) -> Any:
@@ -102,6 +121,8 @@ def _write(run: Run, step: int | None, folder: Path) -> None:
         config.use_cache, config.pad_token_id, config.bos_token_id, config.eos_token_id = True, PAD, BOS, EOS
     twin.generation_config.suppress_tokens = list(unwritten) or None
     twin.save_pretrained(folder)
+    config = json.loads((folder / "config.json").read_text("utf-8"))  # transformers 4 ignores rope_parameters
+    write_file(folder / "config.json", json.dumps(config | {"rope_theta": model.shape.rope_base}, indent=2) + "\n")
     _their_tokenizer(run).save_pretrained(folder)
     about = {
         "name": run.folder.name,
@@ -124,7 +145,7 @@ def _write(run: Run, step: int | None, folder: Path) -> None:
 def export(run: Run, folder: str | Path, step: int | None = None) -> Path:
     """Write a run's last checkpoint, or that at `step`, to a folder that `transformers` loads, and return its path."""
     check_extra("hf", "transformers")
-    run.model(step)  # a wrong step is refused before any folder is made
+    to_qwen2(run.model(step))  # a wrong step or an edited model is refused before any folder is made
     target = writable(folder, "the model")
     if any(target.iterdir()):
         raise InputError(f"{folder} holds other files, which this might overwrite. Choose an empty or a new folder.")

@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from ._behaviour import label_of
 from ._grid import Grid
-from ._store import FORMAT, Stored, is_complete, read_json, store_folder
+from ._store import FORMAT, THINNED, Stored, is_complete, read_json, store_folder
+from .analysis import representations
 from .config import Config
 from .errors import InputError, check_name
 from .job import analysed
@@ -79,6 +81,8 @@ class Run(Stored):
 
     def representations(self, step: int | None = None) -> np.ndarray:
         """The probed cities' representations at `config.probe_layer`, at a checkpoint or else at the end."""
+        if (self.folder / THINNED).exists():
+            return representations(self.model(step), self.prompts, self.config.probe_layer)
         return self._arrays("representations", step)["cities"]
 
     def decoded(self, step: int | None = None) -> np.ndarray:
@@ -111,6 +115,7 @@ def _entry(folder: Path) -> dict[str, Any]:
         row |= {"state": "finished" if is_complete(folder) else "unfinished", "steps": record["config"]["steps"]}
         row["kind"] = record.get("kind", "cities fine-tune" if "parent" in record else "cities")
         row["tasks"] = tasks if isinstance(tasks, str) else ",".join(_briefly(tasks))
+        row["code"] = label_of(record.get("edits", {})) or "released"
         row |= {name: record[name] for name in ("preset", "seed", "command")}
         return row | {name: metrics.get(name) for name in ("probe_r2", "seconds")}
     except (InputError, LookupError, TypeError, AttributeError):
@@ -124,6 +129,6 @@ def list_runs(runs: str | Path | None = None) -> pd.DataFrame:
         raise InputError(f"{store} is a file, and a run store is a folder. Check the path.")
     folders = {path.parent for name in ("run.json", "complete") for path in store.glob(f"*/{name}")}
     rows = [_entry(folder) for folder in sorted(folders) if folder.suffix != ".scrap"]
-    table = pd.DataFrame(rows, columns=[*_LISTED, "command", "folder"], dtype=object)
+    table = pd.DataFrame(rows, columns=[*_LISTED, "command", "folder", "code"], dtype=object)
     table = table.astype({"seed": "Int64", "steps": "Int64", "probe_r2": float, "seconds": float, "megabytes": float})
     return table.infer_objects().sort_values("modified", ascending=False, kind="stable", ignore_index=True)

@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from . import _results
 from ._drawing import COLOURS, heat_map, page, tidy
 from ._results import Lab, Results
-from ._store import is_complete, making
+from ._store import making
 from ._studies import STUDIES, _seeds, open_all, open_results
 from ._sweep import Step
 from ._sweeping import carry_through, draw_figures
@@ -116,7 +116,7 @@ def _overview(models: pd.DataFrame, likeness: pd.DataFrame, shown: list[Run]) ->
 
 def _report(results: Results) -> list[str]:
     """Write a user's study's tables and figure, or say why not."""
-    if missing := [step.folder.name for step in results.steps if not is_complete(step.folder)]:
+    if missing := [step.folder.name for step in results.steps if not step.done]:
         return [f"{results.study.name}: its tables wait for {counted(len(missing), 'run')}, such as {missing[0]}."]
     runs = [Run(step.folder) for step in results.steps]
     models, likeness = results.keep("models", _models(runs)), results.keep("cka", _likeness(runs))
@@ -164,7 +164,7 @@ def sweep(
     own = isinstance(study, Study)
     carry_through(opened, _report if own else draw_figures, workers, scheduler, dry_run, force, redraw)
     if dry_run:
-        folders = dict.fromkeys(step.folder for results in opened for step in results.steps)
-        return pd.DataFrame({"run": folder.name, "done": is_complete(folder)} for folder in folders)
+        steps = {step.folder: step for results in opened for step in results.steps}
+        return pd.DataFrame({"run": folder.name, "done": step.done} for folder, step in steps.items())
     tables = (read_table(results.folder / ("models.csv" if own else "verdicts.csv")) for results in opened)
     return pd.concat(tables, ignore_index=True)

@@ -104,6 +104,5 @@ IDENTIFICATION = Experiment(
     {"laptop": Config(**_LAPTOP), "paper": Config(**_PAPER), "smoke": Config(**_SMOKE)},
     _build,
     lambda config: f"bits-{config.tasks}-{'uniform' if config.law == 'uniform' else f'degree{config.degree}'}",
-    "boolean.fourier boolean.world boolean._layers boolean.identification",
     lambda config: 50 + config.tasks,
 )

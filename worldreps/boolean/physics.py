@@ -130,6 +130,5 @@ PHYSICS = Experiment(
     {"laptop": Config(**_LAPTOP), "paper": Config(**_PAPER), "smoke": Config(**_SMOKE)},
     _build,
     lambda config: f"{config.motion}-square{config.square:g}{'' if config.layer_norm else '-no-norm'}",
-    "_blocks boolean._layers boolean.physics",
     lambda config: 6 * config.batch,
 )

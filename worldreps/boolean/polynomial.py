@@ -88,6 +88,5 @@ POLYNOMIAL = Experiment(
     {"laptop": Config(**_LAPTOP), "paper": Config(**_PAPER), "smoke": Config(**_SMOKE)},
     _build,
     lambda config: f"{config.curve}-identity{config.identity:g}-square{config.square:g}",
-    "boolean._layers boolean.polynomial",
     lambda config: config.curves * config.batch / 20,
 )

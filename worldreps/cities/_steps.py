@@ -8,8 +8,9 @@ __all__ = ['pretraining_step', 'finetuning_step']
 # %% ../../nbs/api/42_cities/00_steps.ipynb #5265ce80
 from pathlib import Path
 
+from .._behaviour import label_of
 from .._lessons import Lesson
-from .._store import run_folder
+from .._store import is_shipped, run_folder
 from .._sweep import Step
 from .._user_code import pack, unpack
 from ..config import split_settings
@@ -40,11 +41,15 @@ def pretraining_step(job: Job, runs: str | Path | None = None) -> Step:
     parameters = {"preset": job.preset, "tasks": ",".join(tasks), "seed": job.seed, "settings": job.changes}
     parameters |= {"runs": str(folder.parent)}
     parcel = pack(job) if job.world_option or job._own_tasks else b""
-    return Step("experiments/pretrain", parameters, folder, cost=_cost(job), pace=_pace, parcel=parcel)
+    cost, pace = (1.0, None) if is_shipped(folder) else (_cost(job), _pace)
+    return Step(
+        "experiments/pretrain", parameters, folder, cost=cost, pace=pace, parcel=parcel, code=label_of(job.edits)
+    )
 
 
 def finetuning_step(job: Lesson, parent: Step) -> Step:
     """The step that fine-tunes the model that the step `parent` trains, in the same store."""
     own = {"parent": parent.parameters["tasks"], "tasks": ",".join(t.name for t in job.tasks), "settings": job.changes}
     folder = parent.folder.with_name(job.name)
-    return Step("experiments/finetune", {**parent.parameters, **own}, folder, (parent,), _cost(job), pace=_pace)
+    parameters = {**parent.parameters, **own}
+    return Step("experiments/finetune", parameters, folder, (parent,), _cost(job), pace=_pace, code=label_of(job.edits))

@@ -6,7 +6,7 @@
 __all__ = ['EvidenceRun', 'train']
 
 # %% ../../nbs/api/48_evidence/04_runs.ipynb #baf336b7
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -44,7 +44,6 @@ _EVIDENCE = Experiment(
     PRESETS,
     _build,
     lambda config: f"evidence-{config.network}-D{config.latents}-N{config.tasks}",
-    "_blocks evidence.world evidence.networks evidence.runs",
     lambda config: config.batch * (4 if config.network == "transformer" else 1.5),
 )
 
@@ -54,7 +53,11 @@ class EvidenceRun(ExperimentRun[Config]):
 
     def __init__(self, folder: str | Path) -> None:
         super().__init__(folder, _EVIDENCE)
-        self.world: World = super().model()["world"]
+
+    @cached_property
+    def world(self) -> World:
+        """Its encoder and its boundaries."""
+        return super().model()["world"]
 
     def model(self, step: int | None = None) -> Network:
         """The network at a checkpoint, or else at the end."""

@@ -18,7 +18,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from .._store import NotebookJob, Stored, Work, carry_out, check_seed, seed_from
+from .._behaviour import edits_to, training_parts
+from .._store import NotebookJob, Stored, Work, carry_out, check_seed, run_folder, seed_from
 from ..config import PREFIX, Settings, departures
 from ..errors import InputError, check_name
 from ._learning import Lesson, accuracy, batches, fit, to_batch
@@ -76,6 +77,7 @@ def plan(
         label=f"{world.name}-{'+'.join(names) if len(names) <= 2 else f'{names[0]}+{len(names) - 1}more'}",
         identity=[list(world.tasks), names, decisive, _sample(world, config, names, [config.shortest, config.longest])],
         cost=config.steps * config.batch * 4,
+        edits=edits_to(["model.symbolic", *training_parts(config.optimizer), "training.symbolic"]),
         world=world,
         config=config,
         lessons=lessons,
@@ -97,6 +99,7 @@ def plan_lessons(parent: SymbolicJob, tasks: str | Iterable[str], scratch: bool 
         label=f"{parent.label}-{'scratch' if scratch else 'taught'}",
         identity=[parent.name, scratch, names, lessons.model_dump(exclude={"device"}), sample],
         cost=2 * len(names) * lessons.repeats * lessons.steps * (lessons.batch + 25) * 4,
+        edits={**parent.edits, **edits_to([*training_parts(lessons.optimizer), "finetuning.symbolic"])},
         world=world,
         config=config,
         lessons=lessons,
@@ -164,9 +167,6 @@ class SymbolicRun(Stored):
         return f"SymbolicRun({self.folder.name})\n  {scores}"
 
 # %% ../../nbs/api/45_symbolic/05_runs.ipynb #14feed7e
-_CODE = "model _blocks " + " ".join(f"symbolic.{name}" for name in ("questions", "text", "model", "_learning", "runs"))
-
-
 def _pretraining(job: SymbolicJob, progress: bool) -> Work:
     world, config, device = job.world, job.config, choose_device(job.config)
     text = Text(config, list(world.tasks))
@@ -190,7 +190,7 @@ def _pretraining(job: SymbolicJob, progress: bool) -> Work:
             "seconds": last["seconds"],
         }
 
-    return Work(job.record | {"config": config.model_dump(), "task_tokens": text.tasks}, _CODE, setup(device), do)
+    return Work(job.record | {"config": config.model_dump(), "task_tokens": text.tasks}, setup(device), do)
 
 
 def pretrain(
@@ -208,7 +208,7 @@ def few_shot(job: SymbolicJob, runs: str | Path | None = None, force: bool = Fal
         raise InputError(f"{job.name} has no lessons. Give it to `plan_lessons` first.")
 
     def do(folder: Path) -> tuple[pd.DataFrame, dict[str, Any]]:
-        model, rows = pretrain(parent, runs).model(0 if job.parameters["scratch"] else None), []
+        model, rows = SymbolicRun(run_folder(parent, runs)).model(0 if job.parameters["scratch"] else None), []
         for task, repeat in product(job.tasks, range(job.lessons.repeats)):
             lesson = Lesson(job.world, job.config, job.lessons, task, seed_from(task, repeat, job.seed))
             known = {"task": task, "repeat": repeat, "majority": majority(job.world, job.config, lesson.questions)}
@@ -216,6 +216,9 @@ def few_shot(job: SymbolicJob, runs: str | Path | None = None, force: bool = Fal
         table = pd.DataFrame(rows)
         return table, table[["seconds", "cpu_seconds"]].sum().to_dict()
 
-    record = job.record | {"config": job.lessons.model_dump(), "parent": parent.name}
-    work = Work(record, _CODE, setup(choose_device(job.lessons)), do)
-    return Stored(carry_out(job, lambda: work, runs, force)).curves
+    def prepare() -> Work:
+        device = choose_device(job.lessons)
+        pretrain(parent, runs)
+        return Work(job.record | {"config": job.lessons.model_dump(), "parent": parent.name}, setup(device), do)
+
+    return Stored(carry_out(job, prepare, runs, force, run_folder(parent, runs))).curves
