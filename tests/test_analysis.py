@@ -3,6 +3,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.linalg import lstsq, svd
@@ -10,6 +11,13 @@ from sklearn.linear_model import LinearRegression, RidgeCV
 from sklearn.model_selection import KFold, cross_val_predict
 
 from worldreps.analysis import cka, pca, probe, probe_view
+from worldreps.boolean.world import matching
+from worldreps.evidence import analysis as evidence
+from worldreps.evidence.theory import r_squared
+from worldreps.inspection import intrinsic_dimension, outside_subspace, probe_sites
+from worldreps.intervention import map_directions
+from worldreps.model import Architecture, Decoder
+from worldreps.similarity import MEASURES, bootstrap_interval, permutation_null
 
 
 def linear(seed=0, n=120, d=8, noise=0.5):
@@ -126,3 +134,29 @@ def test_the_probe_view_removes_the_whole_plane_of_two_oblique_directions():
 def test_worlds_tasks_and_measures_need_no_torch():
     code = "import sys, worldreps.world, worldreps.task, worldreps.analysis; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_every_measure_takes_tensors_that_need_grad(dtype):
+    tokens = torch.randint(20, (60, 4), generator=torch.Generator().manual_seed(0))
+    cache = Decoder(Architecture(20, 2, 8, 2, 8)).to(dtype).run_with_cache(tokens)[1]
+    x, y = cache["resid.2"][:, -1], cache["resid.1"][:, -1, :2]
+    assert x.requires_grad
+    measures = [
+        *MEASURES.values(),
+        lambda x, y: probe(x, y).predict(x),
+        lambda x, y: probe(list(x), y, groups=(y[:, 0] * 20).round()).r2,
+        lambda x, y: probe_view(x, probe(x, y)),
+        lambda x, y: pca(x),
+        lambda x, y: permutation_null(x, y, repeats=2).shuffled,
+        lambda x, y: bootstrap_interval(x, y, repeats=2),
+        lambda x, y: probe_sites(x[None, :, None], y).r2,
+        lambda x, y: intrinsic_dimension(x),
+        lambda x, y: outside_subspace(x[:40], x[40:]),
+        lambda x, y: evidence.selectivity(x, y),
+        lambda x, y: r_squared(x[:, :2], y),
+        lambda x, y: matching(x[:, :2], y),
+        map_directions,
+    ]
+    for measure in measures:
+        assert np.allclose(measure(x, y), measure(*(each.detach().float().numpy() for each in (x, y))))

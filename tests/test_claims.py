@@ -51,19 +51,35 @@ def as_published():
         {"task": task, "layer": layer, "edit": edit, "removed": edits[edit] * (layer == 2)}
         for task, layer, edit in product(singles, (1, 2), edits)
     ]
-    usual = pd.DataFrame(transfer).assign(seed=0, home=10.0, old=12.0)
+    usual = pd.DataFrame(transfer).assign(seed=0, home=10.0, old=12.0, role="usual")
     pairs = pd.DataFrame(
         {"tasks": f"{a}+{b}", "task": task, "seed": 0, "x": 0.0, "y": 0.0, "true_x": -350, "true_y": 350}
+        | {"role": "usual"}
         | {"improvement": max(gives[a], gives[b]) + (-0.2 if a == "distance" else 0.1)}
         | ({"error": 500.0, "outside": 0.6} if a == "distance" else {"error": 100.0, "outside": 0.2})
         for (a, b), task in product(combinations(gives, 2), gives)
     )
     worse = usual.assign(improvement=usual.improvement - 0.1, old=20.0)
     cured = usual[usual.tasks == "distance"].assign(improvement=0.76)
+    cured = pd.concat([cured, usual[usual.tasks == "angle"]])
+    gradients = [
+        {"task": a, "other": b, "layer": layer, "cosine": -0.3 if "distance" in (a, b) else 0.7, "seed": 0}
+        for a, b, layer in product(gives, gives, (1, 2))
+    ]
+    mechanisms = [
+        {"tasks": task, "lost": 1000.0, "new": 10.0, "stranger_lost": 1000.0, "seed": 0}
+        | ({"stranger": 20.0, "transplanted": 900.0} if task == "distance" else {"stranger": 900, "transplanted": 20})
+        for task in gives
+    ]
     slopes = {TOLD: 0.5, BARELY_TOLD: 0.5, UNTOLD: 0.1, SHOWN: 0.9}
     updates = [(role, added, 1 + slopes[role] * added) for role in slopes for added in (0, 1)]
     return {
         "transfer": usual,
+        "island_transfer": pd.concat([usual, pairs.assign(taught=False)], ignore_index=True).assign(role="second"),
+        "island_placement": pairs.assign(role="second"),
+        "scattered_placement": pairs.copy(),
+        "gradients": pd.DataFrame(gradients),
+        "mechanisms": pd.DataFrame(mechanisms),
         "pair_transfer": pairs,
         "placement": pairs,
         "recipe_transfer": pd.concat([worse.assign(role=role) for role in RECIPES], ignore_index=True),
@@ -98,14 +114,24 @@ SPOILERS = [
     ("seven-task-map", "models", "tasks == 'all'", "r2_3pc", 0.79),
     ("seven-task-map", "scores", "tasks == 'all'", "learnt", False),
     ("multitask-convergence-learnt-only", "convergence", "count == 1 and models == 'learnt'", "value", 0.8),
-    ("transfer-depends-on-task", "transfer", "tasks == 'perimeter'", "improvement", 0.29),
+    ("transfer-depends-on-task", "transfer", "tasks == 'perimeter'", "improvement", -0.01),
     ("cka-predicts-transfer", "transfer", "tasks == 'distance'", "improvement", 0.9),
     ("givers-do-not-receive", "transfer", "task == 'distance'", "improvement", 0),
-    ("divergent-task-harms", "pair_transfer", "error == 500", "improvement", 0.66),
-    ("divergent-task-harms", "pair_transfer", "error == 100", "improvement", 0.76),
-    ("atlantis-segregates", "placement", "error == 100", "error", 251),
-    ("hidden-subspace", "placement", "error == 100", "outside", 0.41),
-    ("hidden-subspace", "placement", "error == 500", "x", -351),
+    ("divergent-task-harms", "pair_transfer", "error == 500", "improvement", 0.82),
+    ("divergent-task-harms", "pair_transfer", "error == 100", "improvement", 0.66),
+    ("atlantis-segregates", "placement", "error == 100", "error", 401),
+    ("transfer-depends-on-task", "island_transfer", "tasks == 'distance'", "improvement", 0.71),
+    ("divergent-task-harms", "island_transfer", "error == 500", "improvement", 0.82),
+    ("atlantis-segregates", "island_placement", "error == 100", "error", 401),
+    ("scattered-cities-segregate", "scattered_placement", "error == 100", "error", 251),
+    ("distance-gradient-opposes", "gradients", "cosine < 0", "cosine", 0.01),
+    ("distance-gradient-opposes", "gradients", "cosine > 0", "cosine", 0.29),
+    ("distance-takes-a-shortcut", "mechanisms", "tasks == 'distance'", "stranger", 101),
+    ("distance-takes-a-shortcut", "mechanisms", "tasks == 'angle'", "stranger", 40),
+    ("distance-is-learnt-downstream", "mechanisms", "tasks == 'distance'", "transplanted", 40),
+    ("divergence-cured", "cures", "role == 'combined' and tasks == 'angle'", "improvement", 0.82),
+    ("hidden-subspace", "placement", "error == 100", "outside", 0.61),
+    ("hidden-subspace", "placement", "error == 500", "x", -701),
     ("large-batch-hurts", "recipe_transfer", f"role == '{RECIPES[0]}'", "improvement", 0.51),
     ("large-batch-hurts", "recipe_transfer", f"role == '{RECIPES[0]}'", "old", 12),
     ("elicitation-helps", "recipe_transfer", "role == 'no elicitation' and not taught", "improvement", 0.51),
@@ -168,8 +194,21 @@ def test_lesser_sweeps_leave_the_ledgers_best_row(tmp_path):
     assert sweep(tmp_path, [YES] * 3) == [best]
     assert sweep(tmp_path, [NO]) == sweep(tmp_path, [NO] * 4, "smoke") == [best]
     assert sweep(tmp_path, [NO] * 3, seeds=(7, 8, 9)) == [best]
-    assert sweep(tmp_path, [NO], settings=["steps=9"]) == [best, ["works steps=9", "laptop", 1, "not reproduced"]]
+    assert sweep(tmp_path, [NO], settings=["steps=9"]) == sweep(tmp_path, [NO] * 5) == [best]
     assert list(read_table(tmp_path / "claims.csv")) == COLUMNS
+
+
+def test_trials_fill_a_ledger_that_has_nothing_else(tmp_path):
+    assert sweep(tmp_path, [NO], settings=["steps=9"]) == [["works steps=9", "laptop", 1, "not reproduced"]]
+
+
+def test_verdicts_stay_with_the_commit_that_reached_them(tmp_path, monkeypatch):
+    credited = []
+    for commit, trials in [("first", [YES] * 3), ("second", [YES] * 3), ("third", [NO] * 3)]:
+        monkeypatch.setattr("worldreps._ledger.commit", lambda commit=commit: commit)
+        sweep(tmp_path, trials)
+        credited.append(json.loads((tmp_path / "toy/laptop/about.json").read_text())["commit"])
+    assert credited == ["first", "first", "third"]
 
 
 def test_half_a_seeds_runs_do_not_replace_its_saved_rows(tmp_path):

@@ -60,6 +60,10 @@ def hostile(tmp_path):
         ("run --set cities=99999", "cities=99999"),
         ("run --set cities=4 --tasks inside", "inside needs 6"),
         ("run --set cities=8 --tasks distance", "the probe needs 10"),
+        ("run --set width=8192 layers=128 heads=8", "GB of memory"),
+        ("run --preset paper --set batch=65536 width=2048 layers=24", "GB of memory"),
+        ("sweep atlantis --set width=8192 layers=128 heads=8", "GB of memory"),
+        ("sweep integers --set width=8192 layers=128", "GB of memory"),
         ("run --seed -1", "seed -1"),
         ("run --seed x", "--seed"),
         ("run --world nowhere.csv", "nowhere.csv: No such file"),
@@ -194,3 +198,29 @@ def test_demo_suits_itself_to_another_world_and_its_command_says_how(preset, set
 def test_a_world_too_large_for_its_preset_is_pointed_out(cli, cities):
     status, _, err = cli(f"run --preset laptop --tasks compass --set cities={cities} steps=2 checkpoints=1")
     assert not status and ("laptop was made for 200 cities" in err) == (cities > 200)
+
+
+@pytest.mark.parametrize("name", ["metrics.json", "map.png", "report.html"])
+def test_a_report_replaces_only_what_a_report_wrote(cli, smoke_run, tmp_path, name):
+    write_report(smoke_run, tmp_path / "out")
+    assert write_report(smoke_run, tmp_path / "out").exists()
+    (tmp_path / "out" / name).write_text('{"probe_r2": "mine"}')
+    before = {path: path.read_bytes() for path in tmp_path.glob("out/*")}
+    status, _, err = cli("run --preset smoke --out out")
+    assert status == 2 and f"already has {name}," in err and not list(tmp_path.rglob("run.json"))
+    assert {path: path.read_bytes() for path in tmp_path.glob("out/*")} == before
+
+
+def test_a_report_never_goes_into_another_run(cli, smoke_run):
+    status, _, err = cli(f"run --preset smoke --seed 1 --out {smoke_run.folder}")
+    assert status == 2 and "holds another run" in err
+
+
+def test_a_finished_run_is_reused_from_a_store_that_cannot_be_written(cli, smoke_run, tmp_path, monkeypatch):
+    folder = shutil.copytree(smoke_run.folder, tmp_path / "store" / smoke_run.folder.name)
+    (tmp_path / "store/.locks").touch()  # permissions would not stop root, and this does
+    monkeypatch.setattr("os.access", lambda path, mode: "store" not in str(path).removeprefix(str(tmp_path)))
+    before = {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+    status, out, err = cli("run --preset smoke --runs store --out out")
+    assert status == 0 and "Reusing" in err and (tmp_path / "out/report.html").exists()
+    assert {path: path.stat().st_mtime_ns for path in folder.rglob("*")} == before

@@ -1,5 +1,6 @@
 """Fine-tuning: what a model is told, what it starts from, and what it may change."""
 
+import json
 from itertools import islice
 
 import numpy as np
@@ -7,10 +8,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import save_file
 from test_training import arrays, interrupt
 
 from worldreps._studies import open_results
+from worldreps._sweep import left_to_do
 from worldreps.analysis import probe, representations
+from worldreps.cities._steps import finetuning_step, pretraining_step
 from worldreps.config import split_settings
 from worldreps.errors import InputError
 from worldreps.finetuning import _improvement, _passes, _Update, finetune, plan_finetuning, transfer
@@ -192,3 +196,26 @@ def test_what_cannot_be_done_is_refused(smoke_run, tuned):
     ]:
         with pytest.raises(InputError, match=cause):
             attempt()
+
+
+@pytest.mark.parametrize("format_1", [False, True])
+def test_a_fine_tune_is_made_again_only_if_its_parent_now_has_other_weights(tmp_path, format_1):
+    parent = plan("smoke", "angle", settings="steps=4 checkpoints=1 test_rows=4")
+    job = plan_finetuning(parent, "angle", settings="steps=2")
+    step, first = finetuning_step(job, pretraining_step(parent)), finetune(job, progress=False)
+    if format_1:
+        record = {name: value for name, value in first.record.items() if name not in ("parent_weights", "edits")}
+        (first.folder / "run.json").write_text(json.dumps(record))
+    trained = pretrain(parent, force=True, progress=False)
+    assert step.done and finetune(job).metrics == first.metrics
+
+    weights = trained.model().state_dict()
+    weights["norm.weight"] += 1e-6  # as after training on another processor
+    save_file(weights, trained.folder / "weights/00000004.safetensors")
+    assert not step.done and left_to_do([step]) == [step]
+    assert torch.equal(finetune(job, progress=False).model(0).norm.weight, weights["norm.weight"]) and step.done
+
+
+def test_a_fine_tune_scores_the_prompt_from_its_first_step_if_its_parent_came_to():
+    parent = pretrain(plan("smoke", "angle", settings="steps=4 loss=full prompt_from=0.5 test_rows=4"), progress=False)
+    assert next(_Update(plan_finetuning(parent, "angle"), parent).batches(0)).weights[:, 1:5].all()

@@ -22,6 +22,7 @@ EAST = define_task(cities=2, labels=["WEST", "EAST"], name="east")(lambda p: p[:
 def assert_the_same_replies(run, folder, tasks):
     export(run, folder)
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    assert read_json(folder / "config.json")["rope_theta"] == run.config.rope_base  # all that transformers 4 reads
     assert type(model).__name__ == "Qwen2ForCausalLM"
     for task in map(get_task, tasks):
         questions, ours = draw(run.world, task, 12), run.model()

@@ -210,3 +210,12 @@ def test_every_site_can_be_edited():
 def test_weighted_loss_equals_qwen2s():
     decoder, batch = worn(Decoder(TINY)), Batch(TOKENS, TOKENS % 3 / 2)
     assert abs(plain_loss(decoder, batch) - qwen2_loss(to_qwen2(decoder), batch)) < 1e-5
+
+
+def test_an_edit_acts_at_every_step_of_generation_unless_it_is_kept_to_the_prompt():
+    decoder, seen = Decoder(Architecture(layers=2, width=32, heads=2, mlp=32), init_sd=0.5), []
+    edits = {"mlp.2": lambda x: seen.append(x.shape[1]) or torch.zeros_like(x)}
+    written, once = decoder.generate(TOKENS, 4, edits), decoder.generate(TOKENS, 4, edits, prompt_only=True)
+    assert seen == [30, 31, 32, 33, 30] and not torch.equal(written, once)
+    decoder.blocks[1].down.weight.data.zero_()
+    assert torch.equal(written, decoder.generate(TOKENS, 4))

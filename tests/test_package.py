@@ -4,10 +4,13 @@ import json
 import os
 import shutil
 import sys
+import tomllib
 import venv
 
+import nbformat
 import numpy as np
 import pandas as pd
+import papermill
 import pytest
 from check_notebooks import differences
 from processes import BIN, ROOT, call, finish, start
@@ -46,6 +49,13 @@ def test_notebooks_hold_no_widget_state_and_those_that_papermill_runs_keep_their
     assert {sum(cell["metadata"].get("tags") == ["parameters"] for cell in each["cells"]) for each in run} == {1}
 
 
+@pytest.mark.parametrize("path", [*ROOT.glob("nbs/experiments/*.ipynb"), *ROOT.glob("nbs/figures/*.ipynb")])
+def test_plain_papermill_knows_every_parameter(path):
+    (cell,), names = (cell for cell in nbformat.read(path, 4).cells if cell.metadata.get("tags")), {}
+    exec(cell.source, {}, names)
+    assert list(papermill.inspect_notebook(path)) == list(names)
+
+
 @pytest.mark.full
 def test_the_export_check_notices_an_edited_and_a_stray_module(tmp_path):
     for name in ("nbs", "worldreps", "settings.ini", "pyproject.toml"):
@@ -56,9 +66,16 @@ def test_the_export_check_notices_an_edited_and_a_stray_module(tmp_path):
     assert differences(tmp_path) == ["worldreps/stray.py", "worldreps/task.py"]
 
 
+def oldest_allowed():
+    """Each dependency at its lower bound. The development environment has the newest."""
+    wanted = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["dependencies"]
+    assert all(">=" in each or "==" in each for each in wanted)
+    return [each.partition(",")[0].replace(">=", "==") for each in wanted]
+
+
 @pytest.fixture(scope="module")
 def clean(tmp_path_factory):
-    """A folder with a wheel, a git repository of the source, and a new environment with the wheel's dependencies."""
+    """A folder with a wheel, a git repository of the source, and a new environment with the oldest dependencies."""
     folder = tmp_path_factory.mktemp("clean")
     call(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, ROOT)
     shutil.unpack_archive(next(folder.glob("*.tar.gz")), folder / "unpacked")
@@ -66,7 +83,8 @@ def clean(tmp_path_factory):
     for words in ["init"], ["add", "."], ["commit", "--no-gpg-sign", "--no-verify", "-m", "The source"]:
         call("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", *words, cwd=source)
     venv.create(folder / "env", with_pip=True)
-    call(folder / "env/bin/pip", "install", "--no-compile", "-c", ROOT / "constraints.txt", *folder.glob("*.whl"))
+    (folder / "oldest.txt").write_text("\n".join(oldest_allowed()))
+    call(folder / "env/bin/pip", "install", "--no-compile", "-c", folder / "oldest.txt", *folder.glob("*.whl"))
     yield folder
     shutil.rmtree(folder)
 

@@ -14,14 +14,17 @@ from processes import BIN, ROOT, call, finish, start
 from worldreps._launch import find_notebook
 from worldreps._ledger import finished
 from worldreps._rules import judge
-from worldreps._store import is_complete
+from worldreps._store import is_complete, is_shipped, start_afresh
 from worldreps._studies import STUDIES, open_results
 from worldreps._summary import publish
 from worldreps._tabular import read_table
 from worldreps.analysis import probe
 from worldreps.cities._claims import CLAIMS
 from worldreps.cities._views import page, views
+from worldreps.finetuning import plan_finetuning
+from worldreps.job import plan
 from worldreps.pretrained import load
+from worldreps.pretraining import ask, pretrain
 
 SMOKE = [BIN / "worldreps", "sweep", "all", "--preset", "smoke", "--seeds", "0"]
 
@@ -64,10 +67,11 @@ def test_the_smoke_sweep_makes_every_figure_and_needs_its_runs_only_once(tmp_pat
     reports, folder = tmp_path / "reports", tmp_path / "reports/pretraining/smoke-seeds-0"
     figures = {*(f"fig{number}" for number in (1, 2, 3, 4, 5, 6, 9)), "all-tasks", "controls", "inside"}
     assert {path.stem for path in folder.glob("*.png")} == figures and (folder / "views.html").exists()
-    figures = {"fig7", "fig8", "placement", "recipes", "variations", "causal", "cures", "updates"}
-    assert {path.stem for path in reports.glob("atlantis/*/*.png")} == figures and any(
-        reports.glob("atlantis/*/*.html")
-    )
+    own = {"atlantis": {"islands", "why-distance"}, "atlantis-laptop": {"recipes", "variations", "updates"}}
+    for study, figures in own.items():
+        figures |= {"fig7", "fig8", "placement", "causal", "cures"}
+        assert {path.stem for path in reports.glob(f"{study}/*/*.png")} == figures
+        assert any(reports.glob(f"{study}/*/*.html"))
     assert (reports / "atlantis-search/smoke/search.png").exists()  # no suffix: seed 0 is this whole study
     for study in "permutations", "integers", "evidence", "boolean":
         assert {path.stem for path in reports.glob(f"{study}/*/*.png")} == set(STUDIES[study].lab.captions)
@@ -109,8 +113,26 @@ def test_a_shipped_model_holds_the_map_that_it_says(preset):
     assert all(run.decoded(step).shape == (len(run.probed), 2) for step in run.curves.step)
 
 
-def test_the_shipped_models_are_under_10_mb():
-    assert 1e6 < sum(path.stat().st_size for path in (ROOT / "models").rglob("*") if path.is_file()) < 1e7
+@pytest.mark.parametrize(("seed", "name"), enumerate(["faithful", "faithful-1", "faithful-2"]))
+def test_a_faithful_parent_is_copied_and_never_trained(seed, name, monkeypatch):
+    monkeypatch.setattr("worldreps.pretraining.Experiment", None)
+    job = plan("faithful", seed=seed)
+    run = pretrain(job)
+    assert run.folder.name == job.name == load(name).folder.name and run.folder != load(name).folder
+    assert probe(run.representations(), run.probed.xy).r2 == pytest.approx(run.metrics["probe_r2"], abs=1e-3)
+    test = job.tests[0]
+    assert test.score(ask(run.model(), run.tokenizer, test)) == pytest.approx(run.metrics["scores"]["distance"], 0.1)
+    assert plan_finetuning(job, "angle").name == plan_finetuning(load(name), "angle").name
+
+
+def test_forcing_a_shipped_parent_makes_way_for_training_it():
+    folder = pretrain(plan("faithful")).folder
+    start_afresh(folder)
+    assert not is_shipped(folder) and not is_complete(folder)
+
+
+def test_the_shipped_models_are_under_25_mb():
+    assert 1e6 < sum(path.stat().st_size for path in (ROOT / "models").rglob("*") if path.is_file()) < 25e6
 
 
 @pytest.mark.full

@@ -1,6 +1,7 @@
 """Sweeps on real clusters, with real kernels: ordered, failed, interrupted and robbed of a worker."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import nbformat
 import psutil
 import pytest
-from processes import BIN, alive, assert_they_end, finish, start, wait_for
+from processes import BIN, ROOT, alive, assert_they_end, finish, start, wait_for
 from test_training import arrays
 
 from worldreps._store import is_complete
@@ -18,9 +19,11 @@ from worldreps._sweep import Step, run_steps
 from worldreps._sweeping import dry_run
 from worldreps._workers import Seat, connect, seat, share
 from worldreps.cities._steps import pretraining_step
+from worldreps.errors import RunFailed
 from worldreps.job import plan
 from worldreps.pretraining import pretrain
 from worldreps.store import Run
+from worldreps.study import sweep
 
 TOY = """
 import os, pathlib, sys
@@ -103,11 +106,11 @@ def test_a_dry_run_lists_what_is_done_and_makes_nothing(tmp_path):
 
 
 @pytest.mark.full
-def test_a_worker_killed_in_mid_run_loses_nothing(cluster, tmp_path):
+def test_a_worker_killed_in_mid_run_loses_nothing_even_in_a_forced_sweep(cluster, tmp_path):
     (address, workers), job = cluster, plan("smoke", "angle", settings="steps=900 checkpoints=6")
     step = pretraining_step(job)
     with ThreadPoolExecutor() as background:
-        failures = background.submit(run_steps, [step], 0, address, threads=1)
+        failures = background.submit(run_steps, [step], 0, address, force=True, threads=1)
         wait_for(lambda: (step.folder / "weights/00000300.safetensors").exists() or failures.done(), workers[0])
         (busy,) = filter(kernels_of, workers)
         kernels, early = kernels_of(busy), (step.folder / "weights/00000150.safetensors").stat().st_mtime_ns
@@ -141,6 +144,15 @@ def test_the_command_names_each_failed_job_and_exits_with_1(tmp_path):
     assert "- smoke-crossing-seed0" in err and "(pretrain.ipynb): Training stopped" in err and "failed.ipynb" in err
     assert "To make them: worldreps sweep pretraining-no-curriculum --preset smoke --seeds 0 --set lr=" in err
     assert not (tmp_path / "reports/claims.csv").exists()
+
+
+def test_a_sweep_whose_jobs_fail_leaves_its_saved_results_alone(tmp_path, monkeypatch):
+    reports = shutil.copytree(ROOT / "reports/boolean", tmp_path / "reports/boolean").parent
+    before = {path: path.read_bytes() for path in reports.rglob("*.*")}
+    monkeypatch.setattr("worldreps._sweeping.run_steps", lambda *given: ["It broke."])
+    with pytest.raises(RunFailed, match="It broke"):
+        sweep("boolean", reports=reports)
+    assert {path: path.read_bytes() for path in reports.rglob("*.*")} == before
 
 
 def test_a_worker_needs_no_torch():

@@ -78,6 +78,24 @@ def test_no_two_compared_models_start_alike():
     assert len({job.world.fingerprint() for job in jobs}) == 1
 
 
+def test_runs_of_the_released_commit_keep_their_names():
+    from worldreps.evidence.runs import _EVIDENCE
+    from worldreps.finetuning import plan_finetuning
+    from worldreps.symbolic import runs
+
+    symbolic = runs.plan(runs.get_world("integers"), "laptop", "add")
+    jobs = [plan("laptop"), plan("demo", "angle", 1), plan_finetuning(plan("laptop"), "distance")]
+    jobs += [_EVIDENCE.plan(), symbolic, runs.plan_lessons(symbolic, "successor")]
+    assert [job.name for job in jobs] == [
+        "laptop-all-seed0-cd765de8a0",
+        "demo-angle-seed1-eaa4c6431a",
+        "laptop-finetune-distance-seed0-059e6ce27a",
+        "laptop-evidence-leaky-D2-N24-seed0-1918a549e3",
+        "laptop-integers-add-seed0-ca84d429af",
+        "laptop-integers-add-taught-seed0-cba3be5500",
+    ]
+
+
 def test_a_runs_name_follows_all_that_decides_it():
     job = quick("distance")
     moved = World(job.world.cities.assign(x=job.world.cities.x + (job.world.ids == job.world.ids[0])))
@@ -87,14 +105,12 @@ def test_a_runs_name_follows_all_that_decides_it():
     assert len({other.name[-10:] for other in [job, *others]}) == 7
 
 
-def test_a_finished_run_is_reused_and_other_code_is_said_aloud(monkeypatch, capsys):
+def test_a_finished_run_is_reused(monkeypatch):
     job = quick()
     first = pretrain(job, progress=False)
     with monkeypatch.context() as patch:
         patch.setattr("worldreps.pretraining.Experiment", None)
-        assert pretrain(job).metrics == first.metrics and "other code" not in capsys.readouterr().err
-        patch.setattr(_store, "code_fingerprint", lambda modules: "edited")
-        assert pretrain(job).metrics == first.metrics and "other code" in capsys.readouterr().err
+        assert pretrain(job).metrics == first.metrics
     again = pretrain(job, force=True)
     assert again.metrics["seconds"] != first.metrics["seconds"] and again.metrics["scores"] == first.metrics["scores"]
 
@@ -127,11 +143,11 @@ def test_a_damaged_checkpoint_is_named(tmp_path, monkeypatch, name):
         pretrain(quick(), tmp_path)
 
 
-def test_resuming_with_other_code_is_said_aloud(tmp_path, monkeypatch, capsys):
+def test_resuming_with_other_libraries_is_said_aloud(tmp_path, monkeypatch, capsys):
     interrupt(quick(), tmp_path, monkeypatch, 16)
-    monkeypatch.setattr(_store, "code_fingerprint", lambda modules: "edited")
+    monkeypatch.setattr(_store, "version", lambda name: "0.1")
     assert len(pretrain(quick(), tmp_path).record["attempts"]) == 2
-    assert "It began with other code" in capsys.readouterr().err
+    assert "It began with other versions" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("compiled", [True, False])

@@ -16,10 +16,13 @@ from sklearn.metrics.pairwise import haversine_distances
 from worldreps import _sheets
 from worldreps._places import read_places
 from worldreps.errors import InputError
-from worldreps.world import World, add_atlantis, read_world
+from worldreps.world import World, add_atlantis, read_world, real_world
 
 CLEAN = "name,lat,lon\nKöln,50.93,6.95\nNan,18.78,100.78\nNA,-22.56,17.08\nQuito,-0.23,-78.52\n"
 ROWS = [["name", "lat", "lon"], *([n, float(a), float(b)] for n, a, b in csv.reader(CLEAN.splitlines()[1:]))]
+SOLID = "name,x,y,z\nA,1,2,3\nB,4,5,6\n"
+POINT = {"type": "Point", "coordinates": [45.4, -75.7]}
+SWAPPED = json.dumps([{"type": "Feature", "properties": {"lat": 45.4, "lon": -75.7}, "geometry": POINT}])
 
 
 def written(tmp_path, content):
@@ -110,6 +113,13 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, content):
         ("name,lat,lat,lon\nA,1,2,3\n", "could each be lat"),
         (CLEAN + "A,123,4\n", "line 6: the latitude 123 is outside -90 to 90"),
         (CLEAN + "A,12,-181\n", "line 6: the longitude -181 is outside"),
+        (CLEAN + "A,12,181\n", "negative, and yet some are over 180, in line 6"),
+        (CLEAN + "A,33 52,4\n", "the latitude '33 52' is not a number"),
+        (CLEAN + "A,0,0\nB,0.0,0.000\n", "2 places at 0, 0, .* lines 6, 7"),
+        ("lat,lon\n" + "".join(f"40.{i},-3.{i}\n" for i in range(9)) + "0,0\n", "1 place at 0, 0, .* line 11"),
+        ("x,y\n0,0\n" + "".join(f"50{i}000,400{i}000\n" for i in range(9)), "1 place at 0, 0, .* line 2"),
+        (SOLID, "'z' is a third dimension"),
+        (SWAPPED, "latitude first, going by the properties of feature 1"),
         (CLEAN + "A,nan,4\n", "line 6: the latitude 'nan' is not a number"),
         (CLEAN + "A,4 E,4\n", "the latitude '4 E' is not a number"),
         (CLEAN + "A,1\n", "line 6: the longitude '' is not a number"),
@@ -155,6 +165,66 @@ def test_a_bad_file_is_refused_with_its_line_and_cause(tmp_path, content, messag
 )
 def test_whole_degrees_before_a_column_of_numbers_are_read_as_they_stand(tmp_path, rows):
     assert read_places(written(tmp_path, "name,lat,lon,height\n" + rows)).values[0].tolist() == ["A", 50, 7]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "names"),
+    [
+        ("cp1250", "Kraków Wrocław Łódź Poznań Gdańsk Białystok Częstochowa Toruń"),
+        ("cp1251", "Москва Новосибирск Екатеринбург Казань Самара Омск Воронеж"),
+        ("cp1252", "Köln München Málaga Besançon Göteborg Évora"),
+        ("cp1253", "Αθήνα Θεσσαλονίκη Πάτρα Ηράκλειο Λάρισα Βόλος"),
+        ("cp1254", "İstanbul İzmir Şanlıurfa Diyarbakır Eskişehir Muğla"),
+        ("cp932", "東京 横浜 大阪 名古屋 さいたま 札幌 福岡 いわき"),
+    ],
+)
+def test_names_are_read_as_typed_in_any_windows_code_page(tmp_path, encoding, names):
+    text = "name,lat,lon\n" + "".join(f"{name},5{i}.25,1{i}.5\n" for i, name in enumerate(names.split()))
+    assert read(tmp_path, text.encode(encoding)).cities.name.tolist() == names.split()
+
+
+def test_an_accent_far_into_a_file_is_read(tmp_path):
+    text = "name,lat,lon\n" + "A place with a long and plain name,1.5,2.5\n" * 8000 + "Köln,50.93,6.95\n"
+    for encoding in "utf-8", "cp1252":
+        assert read_places(written(tmp_path, text.encode(encoding))).name.iloc[-1] == "Köln"
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        "33 52 12 S,151 12 36 E",
+        "33:52:12S,151:12:36E",
+        "33°52.2 S,151°12.6 E",
+        "S 33 52.2,E151°12.6'",
+        "-33:52.2,151 12 36",
+        "33-52-12S,151-12-36.0E",
+        "33° 52' 12'' S,151°12′36",
+    ],
+)
+def test_minutes_and_seconds_are_read_however_they_are_marked(tmp_path, place):
+    assert read_places(written(tmp_path, f"name,lat,lon\nA,{place}\n")).values[0].tolist() == ["A", -33.87, 151.21]
+
+
+@given(st.floats(0.1, 200), st.floats(0.05, 0.95), st.booleans())
+def test_places_that_straddle_the_date_line_keep_their_order_and_spacing(tmp_path_factory, span, share, to_360):
+    east = (180 + span * (np.linspace(0, 1, 15) - share)).round(6)
+    lon = east % 360 if to_360 else (east + 180) % 360 - 180
+    world = read(tmp_path_factory.getbasetemp(), "lon,lat\n" + "".join(f"{x:.6f},-17\n" for x in lon))
+    x = world.xy[:, 0]
+    assert np.ptp(x) >= 100 and np.allclose(np.diff(x), np.ptp(x) / 14, atol=1.1)
+    assert np.allclose((world.cities.lon - east + 1) % 360, 1) and world.cities.lon.abs().max() <= 180
+
+
+def test_a_file_of_the_whole_world_keeps_the_papers_grid(tmp_path):
+    assert (read(tmp_path, (world := real_world()).to_csv()).xy == world.xy).all()
+
+
+def test_what_is_refused_as_doubtful_can_be_asked_for(tmp_path):
+    assert read(tmp_path, SOLID, "x=x,y=y").cities.name.tolist() == ["A", "B"]
+    assert len(read(tmp_path, SOLID.replace("6\n", "3\n"))) == 2  # z is the same for all
+    assert read(tmp_path, SWAPPED, "lat=lat,lon=lon").cities.lat.tolist() == [45.4]
+    lattice = "lat,lon\n" + "".join(f"{i // 5},{i % 5}\n" for i in range(25))
+    assert len(read(tmp_path, lattice)) == 25  # one of which is at 0, 0
 
 
 def test_repeated_names_and_sheets_are_kept(tmp_path):

@@ -55,11 +55,17 @@ def log_axis(ax: Axes, values: Iterable[int]) -> None:
 
 
 def heat_map(
-    ax: Axes, table: pd.DataFrame, title: str, numbers: bool = True, top: float | None = 1, signed: bool = False
+    ax: Axes,
+    table: pd.DataFrame,
+    title: str,
+    numbers: bool = True,
+    top: float | None = 1,
+    signed: bool = False,
+    colours: str = "viridis",
 ) -> Any:
     """A table as colours, with its numbers written in."""
     values = table.to_numpy(float)
-    image = ax.imshow(values, cmap="RdBu" if signed else "viridis", vmin=-(top or 1) * signed, vmax=top, aspect="auto")
+    image = ax.imshow(values, cmap="RdBu" if signed else colours, vmin=-(top or 1) * signed, vmax=top, aspect="auto")
     for (i, j), value in np.ndenumerate(values):
         if numbers and not np.isnan(value):
             colour = "black" if sum(image.to_rgba(value)[:3]) > 1.45 else "white"

@@ -45,6 +45,7 @@ class Experiment(Generic[_Config]):
     build: Callable[[_Config, torch.device], Trainable]  # it may use PyTorch's own generator, which is seeded
     label: Callable[[_Config], str]
     cost: Callable[[_Config], float] = lambda config: 100.0  # of a step, in a job's units
+    size: Callable[[_Config], tuple[int, int]] = lambda config: (0, 0)  # its weights, and a row's activations
 
     def config(self, preset: str, settings: Settings = ()) -> _Config:
         """A preset, with some fields changed."""
@@ -54,6 +55,7 @@ class Experiment(Generic[_Config]):
     def plan(self, preset: str = "laptop", seed: int = 0, settings: Settings = ()) -> NotebookJob:
         """A job, checked and named."""
         config = self.config(preset, settings)
+        config.check_memory(*self.size(config))
         given = {"preset": preset, "seed": check_seed(seed), "settings": departures(config, self.presets[preset])}
         identity, cost = config.model_dump(exclude={"device"}), config.steps * self.cost(config)
         edits = edits_to([f"model.{self.name}", *training_parts(config.optimizer), f"training.{self.name}"])

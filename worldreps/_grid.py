@@ -59,17 +59,26 @@ def _zoom(spans: np.ndarray) -> float:
     return float(max(step for step in np.array([0.5, 1, 2, 5]) * 10 ** np.floor(np.log10(most)) if step <= most))
 
 
+def _unbroken(lon: np.ndarray) -> np.ndarray:
+    """Longitudes that run on past 180°, if the places straddle the date line and leave a far wider gap elsewhere."""
+    order = np.sort(lon)
+    gaps = np.diff(order, append=order[0] + 360)
+    if gaps.max() < max(90, 2 * gaps[-1]):
+        return lon
+    return np.where(lon <= order[gaps.argmax()], lon + 360, lon)
+
+
 def fit_grid(degrees: np.ndarray) -> Grid:
-    """The paper's grid if it suits these longitudes and latitudes, and otherwise a finer one."""
-    if _is_fine(PAPER.exact(degrees)):
-        return PAPER
-    lon, lat = degrees.T
-    lon = min(lon, lon % 360, key=lambda values: np.ptp(values).round(6))  # an island may straddle the date line
+    """The paper's grid if it suits these longitudes and latitudes, and otherwise a shifted or a finer one."""
+    lon, lat = _unbroken(degrees[:, 0]), degrees[:, 1]
+    coarse = PAPER if lon.max() <= 180 else Grid(lon=round(float(lon.min() + lon.max()) / 2, 1))
+    if _is_fine(coarse.exact(degrees)):
+        return coarse
     middle_lon, middle_lat = (float(values.min() + values.max()) / 2 for values in (lon, lat))
     shrink = float(np.cos(np.radians(middle_lat)))
     zoom = _zoom(np.array([np.ptp(lon) * shrink, np.ptp(lat)]))
     if zoom <= 20:
-        return PAPER
+        return coarse
     return Grid(middle_lon, middle_lat, zoom * shrink, zoom, f"about {float(f'{111_195 / zoom:.2g}'):,g} m")
 
 # %% ../nbs/api/04_grid.ipynb #c9eb44ae

@@ -52,14 +52,23 @@ class Claim(NamedTuple):
 
 
 def row(results: Results, name: str, claim: Claim, trials: Sequence[Trial | None]) -> dict[str, Any]:
-    """A claim's row. A follow-up, such as the study pretraining-plain, lends the end of its name to its claims."""
+    """A claim's row. A follow-up, such as the study pretraining-plain, lends the end of its name to its claims.
+
+    That is left out where it is only the preset, which has a column of its own.
+    """
     (study, *follow_up), smoke = results.study.name.split("-"), results.preset == "smoke"
     table = pd.DataFrame([t[:2] if t else (None, None) for t in trials], columns=["measured", "control"], dtype=float)
     control, beside = table.control.mean(), pd.DataFrame([trial.beside for trial in trials if trial]).mean()
     further = "".join(f"{what} {value:z.2f}; " for what, value in beside.items())
     return {
         "study": study,
-        "claim": " ".join(["-".join([name, *follow_up]), *([] if smoke else results.settings), *results.code.split()]),
+        "claim": " ".join(
+            [
+                "-".join([name, *(word for word in follow_up if word != results.preset)]),
+                *([] if smoke else results.settings),
+                *results.code.split(),
+            ]
+        ),
         "published": claim.published,
         "measured": table.measured.mean(),
         "sd": table.measured.std(),

@@ -10,7 +10,7 @@ import re
 import shlex
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import Field
@@ -42,6 +42,9 @@ class Tuning(Recipe):
     blocks: int = Field(0, ge=0, description="train only the embedding and so many blocks; 0 trains everything")
     rehearsal: int = Field(0, ge=0, le=1_000_000, description="ordinary rows for every task of the parent's")
     subspace: float = Field(0.0, ge=0, description="the penalty on new cities outside the old ones' subspace")
+    read_under: Literal["parent", "taught"] = Field(
+        "parent", description="whose first task gives the opening words under which the map is read"
+    )
     test_rows: int = Field(10_000, ge=1, le=1_000_000, description="held-out questions a task, of each kind")
 
 
@@ -51,8 +54,8 @@ _LAPTOP: dict[str, Any] = dict(
 TUNINGS: dict[str, dict[str, Any]] = {
     "demo": _LAPTOP | dict(new_cities=100),
     "laptop": _LAPTOP,
-    "faithful": _LAPTOP | dict(new_cities=10, rows=4000, elicitation=10, lr=3e-5),
-    "paper": {},
+    "faithful": _LAPTOP | dict(batch=32, new_cities=10, rows=4000, elicitation=10, test_rows=300, read_under="taught"),
+    "paper": dict(new_cities=100),
     "smoke": _LAPTOP | dict(steps=10, batch=16, warmup=2, new_cities=12, rows=60, elicitation=4, test_rows=12),
 }
 
@@ -112,7 +115,7 @@ class Lesson(Job):
 
     @property
     def _prefix(self) -> Task:
-        return self._parents_tasks[0]
+        return (self.tasks if self.tuning.read_under == "taught" else self._parents_tasks)[0]
 
     @property
     def _lineage(self) -> dict[str, Any]:
@@ -185,6 +188,7 @@ def plan_lesson(parent: Job | Run, tasks: Tasks, seed: int, settings: Settings, 
     changes |= {"steps": tuning.steps * len(chosen) + tuning.second_stage, "curriculum": 0, "digit_weight": 1}
     config = _changed(Config, parent.config.model_dump(), changes | {"sampling": "uniform", "prompt_from": 0})
     lesson = Lesson(preset, config, world, chosen, check_seed(seed), file, parent=parent, tuning=tuning)
+    lesson.check_memory()
     if (~lesson.new).sum() < 10:
         raise InputError("Fewer than 10 of these cities are as the model knew them. Edit its own world: `run.world`.")
     if tuning.second_stage and not (tuning.elicitation and lesson.new.any()):

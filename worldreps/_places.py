@@ -11,10 +11,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
+from scipy.spatial import KDTree
 
 from ._sheets import Row, Sheet, check_rows, read_sheets, unguarded
-from .errors import InputError, check_name
+from .errors import InputError, check_name, counted
 
 # %% ../nbs/api/03_place_files.ipynb #f6185870
 Columns = Mapping[str, str] | str
@@ -42,6 +44,10 @@ def parse_columns(columns: Columns) -> dict[str, str]:
     return named
 
 
+def _key(title: str) -> str:
+    return re.sub(r"\(.*\)|\[.*\]|[\W_]", "", title.lower())
+
+
 def _find(role: str, header: list[str], named: Mapping[str, str]) -> list[int]:
     """The columns that could have a role."""
     if role in named:
@@ -49,7 +55,7 @@ def _find(role: str, header: list[str], named: Mapping[str, str]) -> list[int]:
         return [i for i in alike if header[i] == named[role]] or alike
     if role in ("lat", "lon", "x", "y") and header[0] in ("@lon", "@x") and not named.keys() & {"lat", "lon", "x", "y"}:
         return [i for i in (0, 1) if header[i] == f"@{role}"]  # a GeoJSON point's own
-    keys, usual = [re.sub(r"\(.*\)|\[.*\]|[\W_]", "", cell.lower()) for cell in header], _USUAL[role].split()
+    keys, usual = list(map(_key, header)), _USUAL[role].split()
     if role == "name":  # a list of people may have both a name and a city
         usual = [name for name in usual if name in keys][:1]
     return [
@@ -119,9 +125,14 @@ def _columns(header: list[str], rows: list[Row], named: Mapping[str, str]) -> di
 
 # %% ../nbs/api/03_place_files.ipynb #875d6ce7
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:E[-+]?\d+)?"
+_PART = r"\d+(?:\.\d*)?"
 _DEGREES = re.compile(
-    rf"""([-+NSEW]?)\s*({_NUMBER})\s*(?:[°º]\s*(?:({_NUMBER})\s*['′’]\s*(?:({_NUMBER})\s*(?:["″”]|'')\s*)?)?)?([NSEW]?)""",
-    re.ASCII,
+    rf"""([-+NSEW]?) *
+    (?: ({_NUMBER}) *[°º]?                                                     # decimal degrees
+      | (\d+) *[°º:\ -] *({_PART})(?: *['′’]?                                 # or degrees and minutes,
+                               | *['′’:\ -] *({_PART}) *(?:["″”]|'')?)         # and perhaps seconds
+    ) *([NSEW]?)""".replace(" *", r"\ *"),
+    re.ASCII | re.VERBOSE,
 )
 
 
@@ -130,17 +141,20 @@ def _plain(cell: str) -> str:
 
 
 def _degrees(cell: str, axis: str) -> float:
-    limit, signs = (90, "+-NS") if axis == "latitude" else (180, "+-EW")
-    match = _DEGREES.fullmatch(_plain(cell).replace(",", ".")) if len(cell) < 50 else None
-    if not match or (match[1] and match[5]) or (sign := match[1] + match[5]) not in signs:
+    text, signs = _plain(cell).replace(",", "."), "+-NS" if axis == "latitude" else "+-EW"
+    match = _DEGREES.fullmatch(text) if len(cell) < 50 and not re.fullmatch(r"[-+]?\d+[ -]\d+", text) else None
+    if not match or (match[1] and match[6]) or (sign := match[1] + match[6]) not in signs:
         raise InputError(f"the {axis} {cell[:50]!r} is not a number. Give decimal degrees, such as -33.87")
-    degrees, minutes, seconds = (float(part or 0) for part in match.group(2, 3, 4))
+    decimal, degrees, minutes, seconds = (float(part or 0) for part in match.group(2, 3, 4, 5))
     if max(minutes, seconds) >= 60:
         raise InputError(f"the {axis} {cell} has 60 or more minutes or seconds. Correct it")
-    if (value := degrees + minutes / 60 + seconds / 3600) > limit:
-        raise InputError(f"the {axis} {cell} is outside -{limit} to {limit}. Correct it, or swap lat and lon")
-    value = round(value, 12) if minutes or seconds else value  # as if it had been written in decimals
-    return -value if sign in ("-", "S", "W") else value
+    value = decimal or round(degrees + minutes / 60 + seconds / 3600, 12)  # as if it had been written in decimals
+    value = -value if sign in ("-", "S", "W") else value
+    if axis == "latitude" and abs(value) > 90:
+        raise InputError(f"the latitude {cell} is outside -90 to 90. Correct it, or swap lat and lon")
+    if not -180 <= value <= 360:
+        raise InputError(f"the longitude {cell} is outside both -180 to 180 and 0 to 360. Correct it")
+    return value
 
 # %% ../nbs/api/03_place_files.ipynb #3f0b7423
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
@@ -240,6 +254,59 @@ def _check_signs(header: list[str], rows: list[Row], columns: dict[str, int], pl
                     f"Write such values as -33.87 or 33.87 {minus[0]}"
                 )
 
+# %% ../nbs/api/03_place_files.ipynb #05f529ae
+def _rows_named(rows: list[Row], chosen: np.ndarray, unit: str) -> str:
+    numbers = [str(rows[i][0]) for i in np.flatnonzero(chosen)]
+    more = f" and {len(numbers) - 30:,} more" * (len(numbers) > 30)
+    return f"{unit}{'s' * (len(numbers) > 1)} {', '.join(numbers[:30])}{more}"
+
+
+def _signed_longitudes(lon: pd.Series, rows: list[Row], unit: str) -> pd.Series:
+    if (lon > 180).any() and (lon < 0).any():
+        raise InputError(
+            f"some longitudes are negative, and yet some are over 180, in {_rows_named(rows, lon > 180, unit)}. "
+            "Correct them, or write them all from -180 to 180"
+        )
+    return lon.where(lon <= 180, (lon - 360).round(12))
+
+
+def _check_origin(places: pd.DataFrame, rows: list[Row], unit: str) -> None:
+    points = places[["x", "y"] if "x" in places else ["lon", "lat"]].to_numpy()
+    if not (zero := ~points.any(1)).any():
+        return
+    others, alone = np.unique(points[~zero], axis=0), False
+    if len(others) >= 5:
+        spacing = np.median(KDTree(others).query(others[:: 1 + len(others) // 1000], 2)[0][:, 1])
+        alone = np.hypot(*others.T).min() > (50 if "x" in places else 5) * spacing
+    if alone or (zero.sum() > 1 and "lat" in places):
+        raise InputError(
+            f"it has {counted(zero.sum(), 'place')} at 0, 0, which is how missing coordinates are often saved: see "
+            f"{_rows_named(rows, zero, unit)}. Correct or remove each, or write 0.00001 if it is really there"
+        )
+
+
+def _check_order(header: list[str], rows: list[Row], found: dict[str, int], places: pd.DataFrame, unit: str) -> None:
+    own = {role: [1 + i for i in _find(role, ["", *header[2:]], {})][:1] for role in ("lat", "lon")}
+    if header[0] != "@lon" or found.get("lon") != 0 or not all(own.values()):
+        return
+    lat, lon = (pd.to_numeric(pd.Series(cells[at] for _, cells in rows), errors="coerce") for (at,) in own.values())
+    as_given, swapped = (np.hypot(places.lat - a, places.lon - b) for a, b in [(lat, lon), (lon, lat)])
+    if (wrong := (swapped < 0.01) & (as_given > 0.1)).any():
+        raise InputError(
+            f"the points have the latitude first, going by the properties of {_rows_named(rows, wrong, unit)}, and "
+            f"GeoJSON wants the longitude first. Swap them, or read the properties: --columns "
+            f"lat={header[own['lat'][0]]},lon={header[own['lon'][0]]}"
+        )
+
+
+def _check_flat(header: list[str], rows: list[Row], found: dict[str, int]) -> None:
+    for at in (i for i, cell in enumerate(header) if _key(cell) in ("z", "zcoord", "zcoordinate", "pointz")):
+        if at not in found.values() and len({"".join(cells[at : at + 1]) for _, cells in rows} - {""}) > 1:
+            raise InputError(
+                f"{header[at]!r} is a third dimension, and a world has two. To leave it out, name the other two: "
+                f"--columns x={header[found['x']]},y={header[found['y']]}"
+            )
+
 # %% ../nbs/api/03_place_files.ipynb #39a41d98
 @contextmanager
 def _at(path: Path, sheet: Sheet, number: int) -> Iterator[None]:
@@ -275,4 +342,11 @@ def read_places(path: str | Path, columns: Columns = "") -> pd.DataFrame:
             )
     with _at(path, sheet, start):
         _check_signs(header, rows, found, table := pd.DataFrame(places))
+    with _at(path, sheet, 0):
+        _check_order(header, rows, found, table, sheet.unit)
+        if "lon" in table:
+            table["lon"] = _signed_longitudes(table.lon, rows, sheet.unit)
+        elif not (named.keys() & {"x", "y"} or header[0] == "@x"):
+            _check_flat(header, rows, found)
+        _check_origin(table, rows, sheet.unit)
     return table

@@ -65,13 +65,17 @@ def _untimed(table: pd.DataFrame) -> pd.DataFrame:
     return table.drop(columns=["seconds", "cpu_seconds"]).select_dtypes("number").sort_index(axis=1)
 
 # %% ../nbs/api/63_rehearsals.ipynb #fe3aa30a
+def _recipe(**settings: Any) -> BaseRecipe:
+    return BaseRecipe(**settings)
+
+
 def _toy() -> nn.Module:
     parts = {"embedding": nn.Linear(4, 4), "blocks": nn.Linear(4, 4), "head": nn.Linear(4, 4)}
     return _filled(nn.ModuleDict(parts))
 
 
 def _optimiser(name: Any, runs: str) -> Iterator[Any]:
-    model, recipe = _toy(), BaseRecipe(optimizer=name, lr=0.01, embedding_lr=2, weight_decay=0.1)
+    model, recipe = _toy(), _recipe(optimizer=name, lr=0.01, embedding_lr=2, weight_decay=0.1)
     optimizers = make_optimizers(model, recipe)
     for step in range(45):
         for number, weight in enumerate(model.parameters()):
@@ -79,7 +83,7 @@ def _optimiser(name: Any, runs: str) -> Iterator[Any]:
         for optimizer in optimizers:
             optimizer.step()
     yield from model.parameters()
-    for long in recipe, BaseRecipe(decay=0.6, warmup=1000):
+    for long in recipe, _recipe(decay=0.6, warmup=1000):
         steps = np.geomspace(1, long.steps - 1, 60).astype(int).tolist()
         yield [[rate(step, long), cosine(step, long, 0.1)] for step in steps]
 
@@ -91,9 +95,9 @@ def _loop(runs: str) -> Iterator[Any]:
     def batches(start: int) -> Iterator[Tensor]:
         return (_waves(3, 4, phase=step) / (1 + step % 7) for step in count(start))
 
-    model, recipe = _toy(), BaseRecipe(steps=120, lr=0.01, warmup=5, checkpoints=3)
+    model, recipe = _toy(), _recipe(steps=120, lr=0.01, warmup=5, checkpoints=3)
     yield _untimed(train(model, loss, batches, recipe, None, progress=False))
-    stepper = Stepper(model, loss, BaseRecipe(lr=0.01))
+    stepper = Stepper(model, loss, _recipe(lr=0.01))
     yield [stepper(step, next(batches(step))).item() for step in (0, 100, 1000, 10_000, 100_000, 300_000)]
     yield from model.parameters()
 
@@ -150,7 +154,7 @@ def _symbolic_model(runs: str) -> Iterator[Any]:
     from worldreps.symbolic.config import Config
     from worldreps.symbolic.model import Network
 
-    for config in (Config(model=model, width=16, mlp=8) for model in ("transformer", "mlp")):
+    for config in (Config.model_validate({"model": model, "width": 16, "mlp": 8}) for model in ("transformer", "mlp")):
         yield _filled(Network(config, 20))(torch.arange(60).view(2, 30) ** 2 % 19)
 
 

@@ -32,6 +32,10 @@ class Rulebook(dict[str, tuple[Claim, Rule]]):
         """Those that a follow-up repeats."""
         return Rulebook({name: self[name] for name in names})
 
+    def without(self, *names: str) -> "Rulebook":
+        """All but those for which a study has no runs."""
+        return self.only(*(name for name in self if name not in names))
+
     def ours(self) -> "Rulebook":
         """The same rules as hypotheses of our own, for a follow-up that the published values do not describe."""
         return Rulebook({name: (claim._replace(published=""), rule) for name, (claim, rule) in self.items()})

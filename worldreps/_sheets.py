@@ -6,7 +6,6 @@
 __all__ = ['MAX_ROWS', 'MAX_BYTES', 'Row', 'Sheet', 'check_rows', 'read_sheets', 'guarded', 'unguarded']
 
 # %% ../nbs/api/02_sheets.ipynb #42588670
-import codecs
 import csv
 import io
 import json
@@ -21,6 +20,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import chardet
 import pandas as pd
 
 from ._regions import region_of
@@ -59,16 +59,17 @@ def _check_bytes(count: int, path: Path) -> None:
         raise InputError(f"{path} holds more than the limit of {MAX_BYTES // 10**6} MB. Remove rows or columns.")
 
 # %% ../nbs/api/02_sheets.ipynb #499a3f63
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp874", "cp932", "gb18030", "cp949"]
+_ENCODINGS += [f"cp{page}" for page in range(1250, 1259)]
+
+
 def _decoded(raw: bytes, path: Path) -> str:
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ["utf-16"] if wide else ["utf-8-sig", "cp1252"]:
-        try:
-            text = raw.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text
-    raise InputError(f"{path} is not a text file that we can read, or a workbook. Save it as xlsx, or as CSV in UTF-8.")
+    try:
+        return raw.decode(chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)["encoding"] or "")
+    except (UnicodeDecodeError, LookupError):
+        raise InputError(
+            f"{path} is not a text file that we can read, or a workbook. Save it as xlsx, or as CSV in UTF-8."
+        ) from None
 
 
 def _is_a_row(line: str, separator: str) -> bool:

@@ -181,13 +181,13 @@ class Stored:
 
     def _arrays(self, kind: str, step: int | None) -> dict[str, np.ndarray]:
         steps = self.curves["step"].tolist()
-        if step is not None and step not in steps:
-            raise InputError(f"There is no checkpoint at step {step}. Choose from: {steps}.")
         file = at_step(self.folder, kind, int(steps[-1] if step is None else step))
         if not file.exists() and (self.folder / THINNED).exists():
             kept = sorted(int(path.stem) for path in file.parent.glob("*.safetensors"))
             rest = "Step 0 is its parent" if "parent" in self.record else f"For all: {self.record['command']} --force"
             raise InputError(f"A shipped model has {kind} only at the steps {kept}. {rest}")
+        if step is not None and step not in steps:
+            raise InputError(f"There is no checkpoint at step {step}. Choose from: {steps}.")
         with reading(file) as path:
             return load_file(path)
 

@@ -14,7 +14,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.neighbors import KDTree
 
-from .analysis import _matrix, _standardised, probe
+from .analysis import _matrix, _standardised, as_array, probe
 from .errors import InputError
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def probe_sites(
     activations: ArrayLike, targets: ArrayLike, groups: ArrayLike | None = None, seed: int = 0
 ) -> pd.DataFrame:
     """Held-out R² for activations of shape (layers, items, positions, width), such as `streams` returns."""
-    x = np.asarray(activations)
+    x = as_array(activations)
     if x.ndim != 4:
         raise InputError(f"activations must have the shape (layers, items, positions, width), not {x.shape}.")
     shuffled, rows = np.random.default_rng(seed).permutation(_matrix(targets, "targets", 10)), []
@@ -73,7 +73,7 @@ def answer_gradients(model: "Decoder", prompts: np.ndarray, answers: np.ndarray)
         loss = torch.nn.functional.cross_entropy(
             logits.mT, tokens[:, prompts.shape[1] :], ignore_index=PAD, reduction="sum"
         )
-        return torch.stack(torch.autograd.grad(loss, [seen[site] for site in sites])).cpu().numpy()
+        return as_array(torch.stack(torch.autograd.grad(loss, [seen[site] for site in sites])))
 
 # %% ../nbs/api/23_inspection.ipynb #1b8f512d
 def _subspace(features: ArrayLike, variance: float = 0.9) -> tuple[np.ndarray, np.ndarray]:

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from ._surveys import Survey
-from .analysis import _matrix, _same_rows, representations
+from .analysis import _matrix, _same_rows, as_array, representations
 from .data import Questions
 from .errors import InputError
 from .model import Decoder, Edits
@@ -30,7 +30,7 @@ def add_vectors(
     model: Decoder, tokenizer: Tokenizer, questions: Questions, vectors: ArrayLike, layer: int
 ) -> list[str]:
     """The model's replies, once each row of `vectors` is added to the representation of that question's first city."""
-    added, width = np.array(vectors, np.float32), model.shape.width
+    added, width = as_array(vectors, np.float32), model.shape.width
     if added.shape != (len(questions), 2 * width) or not np.isfinite(added).all():
         raise InputError(f"vectors must be finite and of shape {(len(questions), 2 * width)}, and are {added.shape}.")
     if not -model.shape.layers - 1 <= layer <= model.shape.layers:
@@ -49,7 +49,7 @@ def add_vectors(
 
 # %% ../nbs/api/33_intervention.ipynb #18d2fd9c
 def _rows_of(questions: Questions, donors: ArrayLike) -> np.ndarray:
-    rows = np.asarray(donors)
+    rows = as_array(donors)
     if rows.shape != (len(questions),) or not np.isin(rows, np.arange(len(questions.world))).all():
         raise InputError(f"donors must be {len(questions)} rows of the world, from 0 to {len(questions.world) - 1}.")
     return rows.astype(np.int64)
@@ -89,7 +89,7 @@ def answers_if_moved(questions: Questions, shifts: ArrayLike) -> np.ndarray:
 
 
 def _shifts(questions: Questions, shifts: ArrayLike) -> np.ndarray:
-    moves = np.asarray(shifts, np.float64)
+    moves = as_array(shifts, np.float64)
     if moves.shape not in [(2,), (len(questions), 2)] or not (np.abs(moves) <= 10_000).all():
         raise InputError(f"shifts must be one (x, y) or {len(questions)} of them, and at most 10,000 grid units long.")
     return np.broadcast_to(moves, (len(questions), 2))

@@ -20,7 +20,7 @@ from ._places import Columns, parse_columns
 from ._store import check_seed, digest, run_name, seed_from
 from ._surveys import Survey
 from ._user_code import listing
-from .config import PRESETS, Config, Settings, _parse, departures, get_config
+from .config import PRESETS, Config, Settings, _parse, departures, get_config, transformer_size
 from .data import Questions, Strategy, cross_regional, draw, regional, scramble, uniform
 from .errors import InputError
 from .task import OwnTask, Task, Tasks, _briefly, get_tasks
@@ -150,6 +150,13 @@ class Job:
         for task in self.tasks:
             draw(self.world, task, 2 * len(task.sizes) * max(len(task.labels), 1), strategy=self.strategy, among=among)
 
+    def check_memory(self) -> None:
+        """Refuse a model that this machine cannot train."""
+        config, named = self.config, np.mean([np.mean(task.sizes) for task in self.tasks])
+        tokens = int(named * (2 if config.text == "city" else self.world.id_digits + 1)) - 1
+        weights, activations = transformer_size(config.layers, config.width, config.mlp, tokens)
+        config.check_memory(weights + len(self.world) * config.width * (config.text == "city"), activations)
+
     def __repr__(self) -> str:
         return f"Job({self.name})"
 
@@ -194,6 +201,7 @@ def plan(
     cities, option = get_world(config, world, columns), _world_option(world, columns)
     config = get_config(preset, _suited(preset, config, len(cities), bool(option)) | changes, len(chosen))
     job = Job(preset, config, cities, chosen, seed, option)
+    job.check_memory()
     job.check_trainable()
     probed = job.world.xy[analysed(job.world)]
     if len(probed) < 10:

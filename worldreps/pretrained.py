@@ -24,24 +24,37 @@ _KEPT = {  # the checkpoints whose weights are shipped
     "demo": (0, 1, 3, 10),
     "atlantis-angle": (1,),
     "atlantis-distance": (1,),
+    "faithful": (0, 2, 3, 10, 20),
+    "faithful-1": (0, 20),
+    "faithful-2": (0, 20),
 }
 
 
+def _folder(name: str) -> Path:
+    """A faithful parent keeps its run's own name, by which the store finds it."""
+    preset, _, seed = name.partition("-")
+    found = sorted(shipped("models").glob(f"faithful-all-seed{seed or 0}-*")) if preset == "faithful" else []
+    return found[0] if found else shipped("models") / name
+
+
 def load(name: str | Path = "laptop", runs: str | Path | None = None) -> Run:
-    """A shipped model: "laptop", "demo", "atlantis-angle" or "atlantis-distance". Or a run, by its name or folder."""
+    """A run, by its name or folder, or a shipped model.
+
+    Those are "laptop", "demo", "atlantis-angle", "atlantis-distance", "faithful", "faithful-1" and "faithful-2".
+    """
     if name not in _KEPT:
         for folder in store_folder(runs) / name, Path(name).expanduser():
             if folder.is_dir():
                 return Run(folder)
         stored = [path.parent.name for path in store_folder(runs).glob("*/complete")]
         check_name("run", str(name), [*_KEPT, *get_close_matches(str(name), stored, 3, 0.3)])
-    return Run(shipped(f"models/{name}"))
+    return Run(_folder(str(name)))
 
 # %% ../nbs/api/30_pretrained.ipynb #a4ece7e6
 def _ship(run: Run, name: str) -> None:
     """Replace a shipped model by a thinned copy of `run`."""
-    folder = shipped("models") / name
-    shutil.rmtree(folder, ignore_errors=True)
+    shutil.rmtree(_folder(name), ignore_errors=True)
+    folder = shipped("models") / (run.folder.name if name.startswith("faithful") else name)
     for step in run.curves.step:
         write_file(at_step(folder, "representations", step), save({"decoded": run.decoded(step).astype(np.float32)}))
     for step in run.curves.step[list(_KEPT[name])]:
@@ -58,5 +71,7 @@ def _remake() -> None:
 
     for preset in "laptop", "demo":
         _ship(pretrain(plan(preset)), preset)
+    for seed, name in enumerate(["faithful", "faithful-1", "faithful-2"]):
+        _ship(pretrain(plan("faithful", seed=seed)), name)
     for task in "angle", "distance":
         _ship(finetune(plan_finetuning(load("laptop"), task)), f"atlantis-{task}")

@@ -71,7 +71,7 @@ class Run(Stored):
 
     @cached_property
     def prompts(self) -> np.ndarray:
-        """For each probed city, a question's start, in the first pretraining task: where it is represented."""
+        """For each probed city, the start of a question of one task: where it is represented."""
         return self.tokenizer.prompts(self.probed, self._prefix, np.arange(len(self.probed))[:, None], complete=False)
 
     @cached_property

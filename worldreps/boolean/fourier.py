@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..analysis import as_array
 from ..errors import InputError
 
 # %% ../../nbs/api/49_boolean/00_fourier.ipynb #689ffb62
@@ -37,7 +38,7 @@ def walsh(values: ArrayLike) -> np.ndarray:
     if rows.bit_count() != 1:
         raise InputError(f"A table of {rows} values is not a function on a cube. It needs a power of two.")
     _check_bits(bits := rows.bit_length() - 1, _MOST_BITS, "the parities")
-    f = np.asarray(values, dtype=np.float64)
+    f = as_array(values, np.float64)
     if not np.isfinite(f).all():
         raise InputError("The table holds NaN or infinite values.")
     for bit in range(bits):
@@ -79,7 +80,7 @@ def _parities(points: np.ndarray, sets: list[tuple[int, ...]]) -> np.ndarray:
 
 
 def _check_points(points: ArrayLike) -> np.ndarray:
-    x = np.asarray(points)
+    x = as_array(points)
     if x.ndim != 2 or not x.size or not np.isin(x, (-1, 1)).all():
         raise InputError("Points must be the rows of a table of 1 and -1.")
     return x.astype(np.int64)
@@ -87,7 +88,7 @@ def _check_points(points: ArrayLike) -> np.ndarray:
 
 def simplest(points: ArrayLike, tables: ArrayLike) -> list[Polynomial]:
     """For each row of `tables`, the polynomial of least degree, then least norm, with those values at `points`."""
-    x, y = _check_points(points), np.atleast_2d(np.asarray(tables, dtype=np.float64)).T
+    x, y = _check_points(points), np.atleast_2d(as_array(tables, np.float64)).T
     if y.ndim != 2 or len(y) != len(x) or not np.isfinite(y).all():
         raise InputError(f"Each table must have a finite value for each of the {len(x)} points.")
     found, sets = dict[int, Polynomial](), list[tuple[int, ...]]()

@@ -105,4 +105,5 @@ IDENTIFICATION = Experiment(
     _build,
     lambda config: f"bits-{config.tasks}-{'uniform' if config.law == 'uniform' else f'degree{config.degree}'}",
     lambda config: 50 + config.tasks,
+    lambda config: (config.width**2 + config.tasks * config.latents * config.head_width, 0),
 )

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from .._blocks import Attention, Block, sites_of
 from .._experiment import Experiment, Trainable
 from ._layers import MixedRecipe, mixed
-from ..config import _check_heads
+from ..config import _check_heads, transformer_size
 from ..errors import check_name
 from ..model import Edits, _Tapped
 
@@ -131,4 +131,5 @@ PHYSICS = Experiment(
     _build,
     lambda config: f"{config.motion}-square{config.square:g}{'' if config.layer_norm else '-no-norm'}",
     lambda config: 6 * config.batch,
+    lambda config: transformer_size(config.layers, config.width, config.mlp, _FRAMES - 1),
 )

@@ -89,4 +89,5 @@ POLYNOMIAL = Experiment(
     _build,
     lambda config: f"{config.curve}-identity{config.identity:g}-square{config.square:g}",
     lambda config: config.curves * config.batch / 20,
+    lambda config: (config.curves * config.width**2, 2 * config.curves * config.width),
 )

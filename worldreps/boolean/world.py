@@ -14,7 +14,7 @@ from numpy.random import Generator
 from numpy.typing import ArrayLike
 from scipy.optimize import linear_sum_assignment
 
-from ..analysis import _correlations, _matrix
+from ..analysis import _correlations, _matrix, as_array
 from .fourier import _check_bits, _check_points, cube, degree, simplest, walsh
 from ..errors import InputError
 
@@ -27,12 +27,12 @@ def bijections(bits: int) -> np.ndarray:
 
 def head(tasks: ArrayLike, shuffles: ArrayLike) -> np.ndarray:
     """The tasks' tables, as functions of a representation's bits: (tasks..., shuffles..., points)."""
-    tables = np.asarray(tasks)
+    tables = as_array(tasks)
     return tables[..., _checked(shuffles, tables.shape[-1:]).argsort(-1)]
 
 
 def _checked(shuffles: ArrayLike, points: tuple[int, ...]) -> np.ndarray:
-    order = np.asarray(shuffles)
+    order = as_array(shuffles)
     if not order.ndim or order.shape[-1:] != points or (np.sort(order) != np.arange(order.shape[-1])).any():
         raise InputError("A representation must be a shuffle of the row numbers 0, 1, ... of the tasks' tables.")
     return order
@@ -40,7 +40,7 @@ def _checked(shuffles: ArrayLike, points: tuple[int, ...]) -> np.ndarray:
 
 def is_world_model(representation: ArrayLike) -> np.ndarray:
     """Whether bits (..., 2**d, d), a row for each z, are the latents up to order and sign."""
-    bits = np.asarray(representation, dtype=np.float64)
+    bits = as_array(representation, np.float64)
     if bits.ndim < 2 or bits.shape[-2] != 2 ** bits.shape[-1]:
         raise InputError(f"A representation of d latents has the shape (2**d, d), and this is {bits.shape}.")
     same = np.isclose(abs(bits.swapaxes(-1, -2) @ cube(bits.shape[-1])), bits.shape[-2])
@@ -69,7 +69,7 @@ class World:
 
     def flat_degree(self, tasks: ArrayLike) -> np.ndarray:
         """The least degree in the observations of each table."""
-        tables = np.asarray(tasks)
+        tables = as_array(tasks)
         fits = simplest(self.observations, tables.reshape(-1, tables.shape[-1]))
         return np.reshape([fit.degree for fit in fits], tables.shape[:-1])
 

@@ -13,14 +13,19 @@ import pandas as pd
 
 from .._ledger import Claim, Trial
 from .._rules import Rulebook, Tables, rows_of
+from .._tabular import Table
 from worldreps.cities._atlantis_tables import (
+    ISLAND_PLACEMENT,
+    ISLAND_TRANSFER,
     PAIR_TRANSFER,
     PLACEMENT,
     RECIPE_TRANSFER,
+    SCATTERED_PLACEMENT,
     TRANSFER,
     against_cka,
     forgetting,
     has_distance,
+    is_pair,
     with_deviation,
 )
 from worldreps.cities._beyond_tables import (
@@ -37,6 +42,7 @@ from worldreps.cities._beyond_tables import (
     slope,
 )
 from ._tables import SINGLE_CKA
+from ._why_tables import GRADIENTS, MECHANISMS, with_shares
 
 # %% ../../nbs/api/42_cities/10_atlantis_claims.ipynb #4aa0fc88
 CLAIMS = Rulebook()
@@ -44,6 +50,12 @@ CLAIMS = Rulebook()
 
 def _untaught(tables: Tables, seed: int) -> pd.DataFrame:
     return rows_of(tables, TRANSFER, seed).query("not taught")
+
+
+def _every_island(tables: Tables, seed: int, further: Table, *usual: Table) -> pd.DataFrame:
+    """A seed's rows on its first island, and on the others if the study has any."""
+    parts = [*usual, *([further] if len(tables(further)) else [])]
+    return pd.concat([rows_of(tables, table, seed) for table in parts], ignore_index=True)
 
 
 def _correlation(a: pd.Series, b: pd.Series) -> float:
@@ -54,13 +66,16 @@ def _correlation(a: pd.Series, b: pd.Series) -> float:
 @CLAIMS.add(
     "transfer-depends-on-task",
     says="Distance carries Atlantis to other tasks far less than angle or perimeter.",
-    rule="Transfer from distance is at least 0.2 below that from angle, and that from perimeter.",
+    rule="Over a seed's islands, transfer from distance is at least 0.2 below that from angle, and that from "
+    "perimeter.",
     published="0.09 from distance, 0.79 from angle and 0.64 from perimeter",
     measured="transfer from distance",
     control="the lesser of angle's and perimeter's",
 )
 def _depends_on_task(tables: Tables, seed: int) -> Trial:
-    gives = _untaught(tables, seed).groupby("tasks").improvement.mean()
+    gives = (
+        _every_island(tables, seed, ISLAND_TRANSFER, TRANSFER).query("not taught").groupby("tasks").improvement.mean()
+    )
     distance, others = gives["distance"], gives[["angle", "perimeter"]].min(skipna=False)
     return Trial(distance, others, None if np.isnan(distance + others) else distance <= others - 0.2)
 
@@ -96,27 +111,29 @@ def _givers(tables: Tables, seed: int) -> Trial:
 
 # %% ../../nbs/api/42_cities/10_atlantis_claims.ipynb #c2adc3d8
 def _by_distance(table: pd.DataFrame, column: str) -> tuple[float, float]:
-    pairs = table[table.tasks.str.contains("+", regex=False)]
+    pairs = table[is_pair(table)].groupby("tasks", as_index=False)[column].mean()
     return pairs[column][has_distance(pairs)].mean(), pairs[column][~has_distance(pairs)].mean()
 
 
-def harm(pairs: pd.DataFrame, singles: pd.DataFrame) -> Trial:
+def harm(transfer: pd.DataFrame) -> Trial:
     """Whether pairs with distance fall below their better task, and the others do not."""
-    distance, others = _by_distance(with_deviation(pairs, singles), "deviation")
+    distance, others = _by_distance(
+        with_deviation(transfer[is_pair(transfer)], transfer[~is_pair(transfer)]), "deviation"
+    )
     return Trial(distance, others, None if np.isnan(distance + others) else distance <= -0.05 and others >= 0)
 
 
 @CLAIMS.add(
     "divergent-task-harms",
     says="Pairs with distance fall below the better of their two tasks, and other pairs do not.",
-    rule="Over the seven tasks asked, the mean deviation is -0.05 or less for pairs with distance, and at least 0 for "
-    "the others.",
+    rule="Over the seven tasks asked and a seed's islands, the mean deviation is -0.05 or less for pairs with "
+    "distance, and at least 0 for the others.",
     published="-0.185 with distance and +0.077 without",
     measured="deviation with distance",
     control="without",
 )
 def _harms(tables: Tables, seed: int) -> Trial:
-    return harm(rows_of(tables, PAIR_TRANSFER, seed), rows_of(tables, TRANSFER, seed))
+    return harm(_every_island(tables, seed, ISLAND_TRANSFER, TRANSFER, PAIR_TRANSFER))
 
 
 def segregation(placement: pd.DataFrame) -> Trial:
@@ -128,13 +145,14 @@ def segregation(placement: pd.DataFrame) -> Trial:
 @CLAIMS.add(
     "atlantis-segregates",
     says="A probe fitted on real cities misplaces Atlantis after fine-tuning with distance.",
-    rule="The probe's mean error on Atlantis is at least twice as large for pairs with distance as for the others.",
+    rule="Over a seed's islands, the probe's mean error on Atlantis is at least twice as large for pairs with distance "
+    "as for the others.",
     published="508 with distance and 108 without",
     measured="error with distance",
     control="without",
 )
 def _segregates(tables: Tables, seed: int) -> Trial:
-    return segregation(rows_of(tables, PLACEMENT, seed))
+    return segregation(_every_island(tables, seed, ISLAND_PLACEMENT, PLACEMENT))
 
 
 @CLAIMS.add(
@@ -147,10 +165,74 @@ def _segregates(tables: Tables, seed: int) -> Trial:
     control="without",
 )
 def _hidden(tables: Tables, seed: int) -> Trial:
-    table = rows_of(tables, PLACEMENT, seed)
+    table = _every_island(tables, seed, ISLAND_PLACEMENT, PLACEMENT)
     distance, others = _by_distance(table, "outside")
     x, y, true_x, true_y = (_by_distance(table, column)[0] for column in ("x", "y", "true_x", "true_y"))
     return Trial(distance, others, distance >= 1.5 * others and np.hypot(x, y) < np.hypot(x - true_x, y - true_y))
+
+# %% ../../nbs/api/42_cities/10_atlantis_claims.ipynb #db7be8ef
+@CLAIMS.add(
+    "scattered-cities-segregate",
+    says="Pairs with distance misplace new cities even when they are scattered over the globe.",
+    rule="Among the pairs of distance, angle and perimeter, the probe's mean error on scattered cities is at least "
+    "twice as large with distance as without.",
+    published="1,069 with distance and 485 without",
+    measured="error with distance",
+    control="without",
+)
+def _scattered(tables: Tables, seed: int) -> Trial:
+    return segregation(rows_of(tables, SCATTERED_PLACEMENT, seed))
+
+
+@CLAIMS.add(
+    "distance-gradient-opposes",
+    says="At a new city, the gradients of six tasks agree, and that of distance opposes them.",
+    rule="In the parent, the mean cosine between distance's gradient and the other tasks' is below 0, and that among "
+    "the other six is at least 0.3.",
+    published="-0.15 to -0.56 for distance, and 0.60 to 0.95 among the others",
+    measured="cosine of distance with the others",
+    control="among the others",
+)
+def _opposes(tables: Tables, seed: int) -> Trial:
+    rows = rows_of(tables, GRADIENTS, seed).query("task != other")
+    rows = rows[rows.layer == max(rows.layer.max() - 1, 1)]
+    with_distance = (rows.task == "distance") | (rows.other == "distance")
+    distance, others = rows.cosine[with_distance].mean(), rows.cosine[~with_distance].mean()
+    return Trial(distance, others, distance < 0 and others >= 0.3)
+
+
+def _shares(tables: Tables, seed: int, column: str) -> pd.Series:
+    return with_shares(rows_of(tables, MECHANISMS, seed)).groupby("tasks")[column].mean()
+
+
+@CLAIMS.add(
+    "distance-takes-a-shortcut",
+    says="Taught distance, the model treats any unknown ID as Atlantis.",
+    rule="Over a seed's islands, IDs that were never taught get at least half of distance's gain, and a share at least "
+    "0.2 greater than they get of angle's or perimeter's.",
+    published="",
+    measured="strangers' share of distance's gain",
+    control="the greater of angle's and perimeter's",
+)
+def _shortcut(tables: Tables, seed: int) -> Trial:
+    shares = _shares(tables, seed, "shortcut")
+    distance, others = shares["distance"], shares[["angle", "perimeter"]].max(skipna=False)
+    return Trial(distance, others, None if np.isnan(distance + others) else distance >= max(0.5, others + 0.2))
+
+
+@CLAIMS.add(
+    "distance-is-learnt-downstream",
+    says="Angle and perimeter move the new city itself, and distance changes the blocks that read it.",
+    rule="Over a seed's islands, transplanting the new city's representation at the middle layer gives the parent a "
+    "share of distance's gain that is at least 0.2 below its share of angle's, and of perimeter's.",
+    published="",
+    measured="share of distance's gain that is transplanted",
+    control="the lesser of angle's and perimeter's",
+)
+def _downstream(tables: Tables, seed: int) -> Trial:
+    shares = _shares(tables, seed, "in_city")
+    distance, others = shares["distance"], shares[["angle", "perimeter"]].min(skipna=False)
+    return Trial(distance, others, None if np.isnan(distance + others) else distance <= others - 0.2)
 
 # %% ../../nbs/api/42_cities/10_atlantis_claims.ipynb #8f9c9ece
 def _beside_usual(tables: Tables, seed: int, role: str) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -206,17 +288,19 @@ def _causal(tables: Tables, seed: int) -> Trial:
 # %% ../../nbs/api/42_cities/10_atlantis_claims.ipynb #243f9886
 _CURED = Claim(
     says="With the remedies combined, distance alone transfers as well as angle does.",
-    rule="Transfer from distance under the remedy is no more than 0.05 below that from angle under the usual recipe.",
+    rule="Transfer from distance under the remedy is no more than 0.05 below that from angle under the usual recipe, "
+    "nor below that from angle under the same remedy, where that was run.",
     published="",
     measured="transfer from distance",
-    control="from angle, with no remedy",
+    control="the better from angle",
 )
 
 
 def _cured(role: str, tables: Tables, seed: int) -> Trial:
     rows = rows_of(tables, CURES, seed)
-    cured = rows[(rows.role == role) & ~rows.taught].improvement.mean()
-    angle = _untaught(tables, seed).query("tasks == 'angle'").improvement.mean()
+    remedied = rows[(rows.role == role) & ~rows.taught].groupby("tasks").improvement.mean()
+    usual = _untaught(tables, seed).query("tasks == 'angle'").improvement.mean()
+    cured, angle = remedied["distance"], np.fmax(usual, remedied.get("angle", np.nan))
     return Trial(cured, angle, None if np.isnan(cured + angle) else cured >= angle - 0.05)
 
 

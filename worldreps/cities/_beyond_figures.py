@@ -56,7 +56,7 @@ def causal(table: pd.DataFrame) -> Figure:
 
 # %% ../../nbs/api/42_cities/09_beyond_figures.ipynb #c4fe6b5c
 def cures(remedies: pd.DataFrame, usual: pd.DataFrame) -> Figure:
-    """Distance under each remedy, beside distance and angle under the usual recipe."""
+    """Distance and angle, under the usual recipe and each remedy."""
     table = pd.concat([usual[usual.tasks.isin(["distance", "angle"])], remedies])
     return outcomes(table, ["usual", HIGHER_RATE, *REMEDIES], 14)
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['INTERVENTIONS', 'REMEDIES', 'HIGHER_RATE', 'CURES', 'COUNTER', 'TOLD', 'BARELY_TOLD', 'UNTOLD', 'SHOWN', 'UPDATES',
-           'RECORDS', 'at_best_layer', 'slope']
+           'CURE_RECORD', 'COUNTING_RECORD', 'at_best_layer', 'slope']
 
 # %% ../../nbs/api/42_cities/07_beyond_tables.ipynb #d880c392
 from collections.abc import Iterator
@@ -109,7 +109,5 @@ def slope(rows: pd.DataFrame) -> float:
 
 
 UPDATES = Table("updates", _in_role(TOLD, BARELY_TOLD, UNTOLD, SHOWN), _updates)
-RECORDS = (
-    _of_each("cure_models", CURES.wanted, _record),
-    _of_each("counting_models", _in_role(COUNTER, TOLD, BARELY_TOLD, UNTOLD, SHOWN), _record),
-)
+CURE_RECORD = _of_each("cure_models", CURES.wanted, _record)
+COUNTING_RECORD = _of_each("counting_models", _in_role(COUNTER, TOLD, BARELY_TOLD, UNTOLD, SHOWN), _record)

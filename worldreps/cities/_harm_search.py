@@ -71,7 +71,7 @@ def _pairs_and_singles(rows: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
 
 def _harm_under(role: str, tables: Tables, seed: int) -> Trial:
     rows = rows_of(tables, SEARCH, seed)
-    return harm(*_pairs_and_singles(rows[rows.role == role]))
+    return harm(rows[rows.role == role])
 
 
 def _segregation_under(role: str, tables: Tables, seed: int) -> Trial:

@@ -74,15 +74,29 @@ _FIGURES = {
         "the new cities are known as well as the old were. b: the same cells against the CKA of two single-task "
         "models, leaving out crossing as the paper does. A model that learnt nothing has a low CKA with every other. "
         "c: the mean over the tasks not taught, with a dot for each seed. d: "
-        "what the lesson cost on ordinary questions.",
+        "what fine-tuning cost on ordinary questions. At `faithful`, the single-task models in b are `laptop`'s.",
         "transfer single_cka",
     ),
     "fig8": (
         "Figure 8: two tasks at once",
         "a: improvement after each pair of tasks, and its deviation from that after the better of the two alone, as "
-        "means over seeds. Red is worse. b, c: two fine-tunes of the first seed. The probe never saw Atlantis. "
-        "d, if it has been run: the control, a model that had Atlantis in its pretraining.",
+        "means over seeds. Red is worse. b, c: two fine-tunes of the first seed. The probe never saw Atlantis, whose "
+        "true place is ringed. d, if it has been run: the control, a model that had Atlantis in its pretraining.",
         "pair_transfer transfer island_points control_points",
+    ),
+    "islands": (
+        "Three islands a seed",
+        "A dot for each island. The islands differ in their cities' IDs and exact places. The published values for "
+        "pairs are means over all pairs with distance, or without.",
+        "transfer pair_transfer island_transfer placement island_placement",
+    ),
+    "why-distance": (
+        "Why distance?",
+        "a: the gain on the taught task when Atlantis's cities are given IDs that no training used. b: the parent's "
+        "gain when it is given the fine-tune's representation of the new city at the middle layer. c: the cosine "
+        "between two tasks' mean gradients before fine-tuning, as a mean over seeds. The diagonal compares two "
+        "samples of one task. d: the probe's error when the new cities lie among the old, and not on an island.",
+        "mechanisms gradients scattered_placement",
     ),
     "placement": (
         "Where Atlantis is put",
@@ -113,7 +127,7 @@ _FIGURES = {
         "Past the paper: remedies for distance",
         "A dot for each seed. The remedies train only the first half of the blocks, rehearse all seven tasks on old "
         "cities, hold the new cities to the old ones' subspace, or do all three. Each has ten times the usual learning "
-        "rate, and the control has only that.",
+        "rate, and `higher rate` has only that.",
         "cures transfer",
     ),
     "updates": (

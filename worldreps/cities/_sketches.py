@@ -11,6 +11,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from .._lessons import TUNINGS
 from .._regions import ATLANTIS
 from .._results import Results
 from ..config import Config, get_config
@@ -21,20 +22,21 @@ from ..task import TASKS
 from ..world import World, add_atlantis, real_world
 
 # %% ../../nbs/api/42_cities/02_sketches.ipynb #0033881f
-def cities_table(config: Config) -> pd.DataFrame:
+def cities_table(config: Config, new_cities: int = 100) -> pd.DataFrame:
     world = get_world(config)
     if config.atlantis:
         return world.cities
-    return add_atlantis(world, min(100, max(len(world) // 5, 6)), config.world_seed).cities
+    return add_atlantis(world, new_cities, config.world_seed).cities
 
 
 def study_cities(results: Results) -> pd.DataFrame:
     """The cities that a study's models were trained on, and Atlantis."""
-    return results.keep("cities", cities_table(get_config(results.preset, results.steps[0].parameters["settings"])))
+    config = get_config(results.preset, results.steps[0].parameters["settings"])
+    return results.keep("cities", cities_table(config, TUNINGS[results.preset]["new_cities"]))
 
 
 def _real(cities: pd.DataFrame) -> World:
-    return World(cities[cities.region != ATLANTIS].reset_index(drop=True))
+    return World(cities[cities.region != ATLANTIS].reset_index(drop=True), len(str(cities.id.max())))
 
 
 def questions_table(cities: pd.DataFrame) -> pd.DataFrame:

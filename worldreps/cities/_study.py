@@ -17,7 +17,7 @@ from . import _atlantis_claims, _atlantis_study, _atlantis_tables, _beyond_table
 from ._claims import CLAIMS
 from ._pages import CITIES
 from ._steps import pretraining_step
-from ._tables import RECORDS
+from ._tables import MODELS, PARENTS, RECORDS
 from ..job import plan
 from ..task import TASKS
 
@@ -51,6 +51,17 @@ _PRETRAINING = [
         figures=("setting", "fig3", "fig4", "fig5", "fig6", "singles", "controls", "inside", "views"),
         claims=CLAIMS,
         records=RECORDS,
+    ),
+    Study(
+        "pretraining-faithful",
+        "The seven-task model with the paper's depth, loss and answers. These are the parents that come with the "
+        "package.",
+        CITIES,
+        _models([TASKS]),
+        figures=("setting", "fig6"),
+        claims=CLAIMS.only("seven-task-map"),
+        records=RECORDS[:2],
+        preset="faithful",
     ),
     Study(
         "pretraining-no-curriculum",
@@ -109,17 +120,47 @@ _PRETRAINING = [
 ]
 
 # %% ../../nbs/api/42_cities/14_study.ipynb #931c83b0
+_NEED_VARIANTS = "large-batch-hurts", "elicitation-helps", "answers-update", "answers-update-no-elicitation"
+_WHY = (
+    "scattered-cities-segregate",
+    "distance-gradient-opposes",
+    "distance-takes-a-shortcut",
+    "distance-is-learnt-downstream",
+)
+
 STUDIES = [
     *_PRETRAINING,
     Study(
         "atlantis",
-        "The seven-task model, taught about Atlantis through each task and each pair, under other recipes and "
+        "The seven-task model, taught about Atlantis through each task and each pair, on further islands and under "
         "remedies, and steered along its map.",
         CITIES,
         _atlantis_study.steps,
+        figures=("fig7", "fig8", "causal", "cures", "why_distance"),
+        claims=_atlantis_claims.CLAIMS.without(*_NEED_VARIANTS),
+        records=(
+            *_atlantis_tables.USUAL_RECORDS,
+            *_atlantis_tables.ISLAND_RECORDS,
+            _beyond_tables.CURE_RECORD,
+            PARENTS,
+        ),
+        preset="faithful",
+    ),
+    Study(
+        "atlantis-laptop",
+        "The same on parents that miss a distance by about the island's size, with one island that is a sixth of the "
+        "world. It adds other recipes, and the questions that need other parents.",
+        CITIES,
+        _atlantis_study.laptop_steps,
         figures=("fig7", "fig8", "variants", "causal", "cures", "updates"),
-        claims=_atlantis_claims.CLAIMS,
-        records=_atlantis_tables.RECORDS + _beyond_tables.RECORDS,
+        claims=_atlantis_claims.CLAIMS.without(*_WHY),
+        records=(
+            *_atlantis_tables.USUAL_RECORDS,
+            *_atlantis_tables.VARIANT_RECORDS,
+            _beyond_tables.CURE_RECORD,
+            _beyond_tables.COUNTING_RECORD,
+            MODELS,
+        ),
     ),
     Study(
         "atlantis-search",

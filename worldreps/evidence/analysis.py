@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from scipy.special import beta
 from sklearn.cluster import DBSCAN
 
-from ..analysis import _correlations, _matrix, _ridge, _same_rows, _standardised
+from ..analysis import _correlations, _matrix, _ridge, _same_rows, _standardised, as_array
 from ..errors import InputError
 from .networks import Network, Recurrent
 from .theory import r_squared
@@ -110,7 +110,7 @@ def fixed_points(
     """Search with the input `held`, from 128 of the `visited` states, each moved by up to `push` in every unit."""
     if not isinstance(rnn := network.body, Recurrent):
         raise InputError("Only the leaky and the non-leaky RNN have fixed points of their state alone.")
-    rng, known, drive = np.random.default_rng(0), np.asarray(visited), rnn.inward(held).detach()
+    rng, known, drive = np.random.default_rng(0), as_array(visited), rnn.inward(held).detach()
     starts = known[rng.integers(len(known), size=128)] + rng.uniform(0, push, (128, known.shape[1]))
     r = torch.tensor(starts, dtype=torch.float32, requires_grad=True)
     optimizer = torch.optim.Adam([r], 0.01)

@@ -45,6 +45,7 @@ _EVIDENCE = Experiment(
     _build,
     lambda config: f"evidence-{config.network}-D{config.latents}-N{config.tasks}",
     lambda config: config.batch * (4 if config.network == "transformer" else 1.5),
+    lambda config: (config.width**2, config.duration * (2 * config.width + config.features + config.tasks)),
 )
 
 # %% ../../nbs/api/48_evidence/04_runs.ipynb #9ffd22c8

@@ -12,11 +12,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import log_expit, log_ndtr, ndtri_exp
 
+from ..analysis import as_array
 from ..errors import InputError
 
 # %% ../../nbs/api/48_evidence/00_theory.ipynb #455786d7
 def _checked(normals: ArrayLike, offsets: ArrayLike, sigma: float, steps: int) -> np.ndarray:
-    planes = np.asarray(normals, dtype=np.float64)
+    planes = as_array(normals, np.float64)
     if planes.ndim != 2 or not planes.size or not np.allclose(np.linalg.norm(planes, axis=1), 1):
         raise InputError("normals must have a row for each boundary, and each row must have length 1.")
     if np.shape(offsets) not in ((), planes.shape[:1]):
@@ -28,11 +29,11 @@ def _checked(normals: ArrayLike, offsets: ArrayLike, sigma: float, steps: int) -
 
 def ideal_observer(evidence: ArrayLike, normals: ArrayLike, sigma: float, offsets: ArrayLike = 0.0) -> np.ndarray:
     """The log-odds (..., boundaries) of each boundary's positive side, given evidence (..., steps, latents)."""
-    samples = np.atleast_2d(np.asarray(evidence, dtype=np.float64))
+    samples = np.atleast_2d(as_array(evidence, np.float64))
     planes = _checked(normals, offsets, sigma, steps := samples.shape[-2])
     if samples.shape[-1] != planes.shape[1]:
         raise InputError(f"The evidence has {samples.shape[-1]} latents, and the normals have {planes.shape[1]}.")
-    z = (samples.mean(-2) @ planes.T - np.asarray(offsets)) * np.sqrt(steps) / sigma
+    z = (samples.mean(-2) @ planes.T - as_array(offsets)) * np.sqrt(steps) / sigma
     return log_ndtr(z) - log_ndtr(-z)
 
 
@@ -64,7 +65,7 @@ def trilaterate(
     log_odds: ArrayLike, normals: ArrayLike, sigma: float, steps: int, offsets: ArrayLike = 0.0, partial: bool = False
 ) -> Located:
     """The mean of the evidence, from the answers alone. Boundaries that do not span are refused, unless `partial`."""
-    planes, odds = _checked(normals, offsets, sigma, steps), np.atleast_1d(np.asarray(log_odds, dtype=np.float64))
+    planes, odds = _checked(normals, offsets, sigma, steps), np.atleast_1d(as_array(log_odds, np.float64))
     if odds.shape[-1] != len(planes) or not np.isfinite(odds).all():
         raise InputError(f"There must be finite log-odds for each of the {len(planes)} boundaries.")
     span = _span_of(planes)[0]
@@ -73,7 +74,7 @@ def trilaterate(
             f"The boundaries span {len(span)} of {planes.shape[1]} dimensions, so the answers cannot fix the point. "
             "Add boundaries, or pass partial=True for the part in their span."
         )
-    distances = -np.sign(odds) * ndtri_exp(log_expit(-abs(odds))) * sigma / np.sqrt(steps) + np.asarray(offsets)
+    distances = -np.sign(odds) * ndtri_exp(log_expit(-abs(odds))) * sigma / np.sqrt(steps) + as_array(offsets)
     return Located(distances @ np.linalg.pinv(planes @ span.T).T @ span, span)
 
 # %% ../../nbs/api/48_evidence/00_theory.ipynb #44adf89b
@@ -81,9 +82,9 @@ def r_squared(estimates: ArrayLike, latents: ArrayLike) -> float:
     """One less the mean squared error, over the variance of the whole cube."""
     if np.shape(estimates) != np.shape(latents):
         raise InputError(f"The estimates have the shape {np.shape(estimates)}, and the latents {np.shape(latents)}.")
-    return float(1 - 12 * np.square(np.asarray(estimates) - np.asarray(latents)).mean())
+    return float(1 - 12 * np.square(as_array(estimates) - as_array(latents)).mean())
 
 
 def ideal_r_squared(sigma: float, steps: ArrayLike) -> np.ndarray:
     """What the mean of so many samples scores."""
-    return 1 - 12 * sigma**2 / np.asarray(steps)
+    return 1 - 12 * sigma**2 / as_array(steps)

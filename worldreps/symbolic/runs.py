@@ -20,7 +20,7 @@ import torch
 
 from .._behaviour import edits_to, training_parts
 from .._store import NotebookJob, Stored, Work, carry_out, check_seed, run_folder, seed_from
-from ..config import PREFIX, Settings, departures
+from ..config import PREFIX, Settings, departures, transformer_size
 from ..errors import InputError, check_name
 from ._learning import Lesson, accuracy, batches, fit, to_batch
 from .config import Config, FewShot
@@ -69,6 +69,8 @@ def plan(
     """A job that pretrains a model on some tasks, given as a list or with commas between."""
     (config, lessons), names = world.recipes(preset, settings), _names(world, tasks)
     given = {"world": world.name, "preset": preset, "tasks": ",".join(names), "seed": check_seed(seed)}
+    layers = config.layers if config.model == "transformer" else 1
+    config.check_memory(*transformer_size(layers, config.width, config.mlp, tokens=4))
     _sample(world, config, names, [config.longest_test])
     decisive = config.model_dump(exclude={"device", "longest_test", "probe_rows"})
     return SymbolicJob(
