@@ -16,7 +16,7 @@ from test_training import arrays
 from worldreps._store import is_complete
 from worldreps._studies import open_results
 from worldreps._sweep import Step, run_steps
-from worldreps._sweeping import dry_run
+from worldreps._sweeping import carry_through, dry_run
 from worldreps._workers import Seat, connect, seat, share
 from worldreps.cities._steps import pretraining_step
 from worldreps.errors import RunFailed
@@ -55,7 +55,10 @@ def kernels_of(process):
 
 
 def test_a_failure_stops_only_the_steps_that_need_it(toy, tmp_path):
-    parent, bad = toy("parent"), toy("bad", "1 / 0", cost=2)
+    parent, bad = (
+        toy("parent", "assert os.environ.keys() & {'GOMP_SPINCOUNT', 'OMP_WAIT_POLICY'}"),
+        toy("bad", "1 / 0", cost=2),
+    )
     child, orphan = toy("child", needs=(parent,), cost=9), toy("orphan", needs=(bad,))
     failures = run_steps([child, orphan, parent, parent, bad], workers=1, threads=3)
     assert (tmp_path / "log").read_text().splitlines() == ["bad 3", "parent 3", "child 3"]
@@ -87,12 +90,29 @@ def test_workers_split_cores_and_take_gpus_in_turn():
     assert [share(name, confined)["CUDA_VISIBLE_DEVICES"] for name in confined] == ["4", "7"]
 
 
+def test_a_containers_quota_limits_the_threads():
+    crowd = dict.fromkeys("ab", (Seat("node", tuple(range(64)), (), quota=4), 1))
+    assert share("a", crowd)["OMP_NUM_THREADS"] == "2"
+
+
+@pytest.mark.parametrize(("asked", "threads"), [("3", 3), ("4,2", 4), ("", None), ("0", None)])
+def test_a_sweep_gives_each_job_the_threads_that_the_user_asks_for(asked, threads, tmp_path, monkeypatch):
+    given = []
+    monkeypatch.setenv("OMP_NUM_THREADS", asked)
+    monkeypatch.setattr("worldreps._sweeping.run_steps", lambda *options: given.append(options[-1]) or [])
+    carry_through([open_results("pretraining-faithful", "smoke", 0, reports=tmp_path)], lambda _: [], 1, *[None] * 4)
+    assert given == [threads]
+
+
 @pytest.mark.full
-def test_a_local_cluster_listens_on_loopback_alone():
+def test_a_local_cluster_listens_on_loopback_alone_and_leaves_our_environment(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    before = dict(os.environ)
     with connect(1):
         ours = [psutil.Process(), *psutil.Process().children(True)]
         sockets = [each for process in ours if alive(process) for each in process.net_connections()]
         assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+    assert dict(os.environ) == before
 
 
 def test_a_dry_run_lists_what_is_done_and_makes_nothing(tmp_path):

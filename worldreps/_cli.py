@@ -39,6 +39,14 @@ _TASKS = "distance, area, angle, compass, inside, perimeter, crossing, or your o
 _MORE = {"allow_extra_args": True}  # so that one --set can be followed by several settings
 
 
+def _threads() -> dict[str, str]:
+    """What keeps one run within a container's CPU quota. The user's own choice wins."""
+    from dask.system import cpu_count
+
+    limited = cpu_count() < (os.cpu_count() or 1) and "OMP_NUM_THREADS" not in os.environ
+    return {"OMP_NUM_THREADS": str(cpu_count())} if limited else {}
+
+
 def _settings(
     changes: list[str] | None, context: typer.Context, hint: str = "Settings follow --set, and tasks follow --tasks."
 ) -> list[str]:
@@ -93,7 +101,7 @@ def run(
                 say(f"Starting {job.name}: {len(job.world):,} cities, {job.config.steps:,} steps.")
                 step = pretraining_step(job, runs)
                 parameters = {**step.parameters, "force": force, "out": str(out)}
-                execute(find_notebook("experiments/pretrain"), parameters, notebook, parcel=step.parcel)
+                execute(find_notebook("experiments/pretrain"), parameters, notebook, _threads(), parcel=step.parcel)
     metrics = Run(folder).metrics
     print(f"Held-out probe R² {metrics['probe_r2']:z.3f} (untrained {metrics['probe_r2_untrained']:z.3f})")
     if metrics["probe_r2"] < 0.5 and preset != "smoke" and len(job.world) > (usual := PRESETS[preset].cities):

@@ -52,6 +52,10 @@ def check_parameters(cells: Iterable[str], known: str) -> None:
     for name in re.findall(r"^(?!PAPERMILL_)(\w+) = ", injected, re.MULTILINE):
         check_name("parameter", name, known.split())
 
+# %% ../nbs/api/34_launch.ipynb #53633cd2
+def _brief_spinning() -> dict[str, str]:
+    return {} if os.environ.keys() & {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} else {"GOMP_SPINCOUNT": "1000"}
+
 # %% ../nbs/api/34_launch.ipynb #9417ddc3
 def find_notebook(name: str) -> Path:
     """A notebook that comes with the package, such as "experiments/pretrain"."""
@@ -84,7 +88,7 @@ def execute(
                 dict(parameters),
                 progress_bar=False,
                 stderr_file=None if quiet else sys.stderr,
-                kernel_manager_class=_kernel_manager(folder, environment or {}),
+                kernel_manager_class=_kernel_manager(folder, {**_brief_spinning(), **(environment or {})}),
                 shutdown_kernel="immediate",
                 coalesce_streams=True,
                 start_timeout=300,

@@ -18,7 +18,7 @@ from ._results import Results
 from ._store import say, turn, writable
 from ._summary import page_of
 from ._sweep import Step, left_to_do, run_steps
-from ._workers import default_workers, seat, use_threads
+from ._workers import asked_threads, default_workers, seat, use_threads
 from .errors import InputError, RunFailed, counted
 
 # %% ../nbs/api/53_sweeping.ipynb #8c0117c5
@@ -42,7 +42,7 @@ def dry_run(steps: list[Step], workers: int, force: bool) -> str:
             alike = sorted((step for step in left if step.pace == measure), key=lambda step: step.cost)
             pace = measure(alike[len(alike) // 2]) if measure else 0
             times += [10 + pace * step.cost for step in alike]
-        total = max(*times, sum(times) / min(workers, len(seat().cores)))
+        total = max(*times, sum(times) / min(workers, seat().usable))
         lines.append(f"Estimate: about {_duration(total)} on {counted(workers, 'worker')} of this machine.")
     return "\n".join(lines)
 
@@ -92,7 +92,7 @@ def carry_through(
     check_up_to_date()
     writable(studies[0].runs, "runs")
     writable(studies[0].reports, "reports")
-    failures = [] if redraw else run_steps(steps, workers, scheduler, force)
+    failures = [] if redraw else run_steps(steps, workers, scheduler, force, asked_threads())
     some_failed = bool(failures)
     for results in studies:
         if some_failed and left_to_do(results.steps) and (results.folder / "about.json").exists():
