@@ -186,7 +186,7 @@ def test_what_cannot_be_done_is_refused(smoke_run, tuned):
         (lambda: plan_finetuning(smoke_run, "angle", settings="width=64"), "Unknown field 'width'"),
         (lambda: plan_finetuning(smoke_run, "angle", settings="second_stage=5 elicitation=0"), "second stage needs"),
         (lambda: plan_finetuning(smoke_run, "angle", world=strangers), "as the model knew them"),
-        (lambda: plan_finetuning(tuned[1], "angle"), "itself a fine-tune"),
+        (lambda: plan_finetuning(tuned[1], "angle", settings="from_step=7"), "has checkpoints at"),
         (lambda: plan_finetuning(smoke_run, "angle", settings="regions=Indai"), "Did you mean 'India'"),
         (lambda: plan_finetuning(smoke_run, "angle", settings="subspace=1 new_cities=0"), "needs new cities"),
         (lambda: open_results("atlantis", "smoke", 0, "finetune.new_cities=0").steps, "only fine-tuning sees"),

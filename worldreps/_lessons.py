@@ -10,7 +10,7 @@ import re
 import shlex
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 from pydantic import Field
@@ -22,7 +22,7 @@ from .editing import scatter_cities
 from .errors import InputError, check_name
 from .job import Job, _world_option
 from .store import Run
-from .task import OwnTask, Task, Tasks, get_tasks
+from .task import Task, Tasks, get_tasks
 from .world import World, add_atlantis
 
 # %% ../nbs/api/31_lessons.ipynb #ed367653
@@ -31,6 +31,7 @@ class Tuning(Recipe):
 
     steps: int = Field(28_125, ge=1, le=10**7, description="optimiser steps for each task taught")
     lr: float = Field(1e-5, gt=0, description="the peak learning rate")
+    from_step: int = Field(0, ge=0, description="start from the parent's checkpoint at this step; 0 is its last")
     new_cities: int = Field(100, ge=0, description="in Atlantis; 0 leaves the world as it is")
     island: int = Field(0, ge=0, description="another number gives Atlantis other cities, with other IDs")
     scattered: bool = Field(False, description="put the new cities among the old ones, and not on an island")
@@ -54,7 +55,8 @@ _LAPTOP: dict[str, Any] = dict(
 TUNINGS: dict[str, dict[str, Any]] = {
     "demo": _LAPTOP | dict(new_cities=100),
     "laptop": _LAPTOP,
-    "faithful": _LAPTOP | dict(batch=32, new_cities=10, rows=4000, elicitation=10, test_rows=300, read_under="taught"),
+    "faithful": _LAPTOP
+    | dict(batch=32, warmup=300, new_cities=10, rows=16_000, elicitation=40, test_rows=300, read_under="taught"),
     "paper": dict(new_cities=100),
     "smoke": _LAPTOP | dict(steps=10, batch=16, warmup=2, new_cities=12, rows=60, elicitation=4, test_rows=12),
 }
@@ -84,9 +86,9 @@ class Lesson(Job):
     @cached_property
     def _parents_tasks(self) -> tuple[Task, ...]:
         if isinstance(self.parent, Job):
-            return self.parent.tasks
+            return tuple(test.task for test in self.parent.tests)
         given = {task.name: task for task in self.tasks}  # a stored run lacks the rules of the user's own
-        return tuple(given.get(name) or self.parent.task(name) for name in self.parent.tasks)
+        return tuple(given.get(name) or self.parent.task(name) for name in self.parent.metrics["baselines"])
 
     @property
     def _parts(self) -> list[str]:
@@ -100,14 +102,20 @@ class Lesson(Job):
     @property
     def changes(self) -> list[str]:
         own = departures(self.tuning, get_tuning(self.preset, self.parent.config), PREFIX)
-        return [*self.parent.changes, *own] if isinstance(self.parent, Job) else own
+        inherited = self.parent.changes if isinstance(self.parent, Job) else []
+        return [*(change for change in inherited if not change.startswith(PREFIX)), *own]
+
+    @property
+    def has_command(self) -> bool:
+        parent = self.parent
+        plain = isinstance(parent, Job) and not isinstance(parent, Lesson) and parent.has_command
+        return plain and super().has_command and cast(Job, parent).seed == self.seed
 
     @property
     def command(self) -> str:
-        parent = self.parent
-        own = self.world_option or any(isinstance(task, OwnTask) for task in (*self.tasks, *self._parents_tasks))
-        if isinstance(parent, Run) or own or parent.world_option or parent.seed != self.seed:
+        if not self.has_command:
             return f"finetune, in Python, from {self._parents_name}"
+        parent = cast(Job, self.parent)
         given = {"preset": self.preset, "parent": parent._tasks(","), "tasks": self._tasks(","), "seed": self.seed}
         given |= {"settings": " ".join(self.changes)} if self.changes else {}
         words = [word for name, value in given.items() for word in ("-p", name, str(value))]
@@ -173,8 +181,6 @@ class Lesson(Job):
 
 # %% ../nbs/api/31_lessons.ipynb #d13985d8
 def plan_lesson(parent: Job | Run, tasks: Tasks, seed: int, settings: Settings, world: World | None) -> Lesson:
-    if "parent" in (parent._lineage if isinstance(parent, Job) else parent.record):
-        raise InputError("That model is itself a fine-tune. Start from the pretrained one, and teach it both at once.")
     preset, chosen = parent.preset if isinstance(parent, Job) else parent.record["preset"], get_tasks(tasks)
     tuning, file = get_tuning(preset, parent.config, settings), _world_option(world, "")
     if world is None:
@@ -184,6 +190,8 @@ def plan_lesson(parent: Job | Run, tasks: Tasks, seed: int, settings: Settings, 
         raise InputError(f"The model knows IDs of {parent.world.id_digits} digits, and these have {world.id_digits}.")
     if tuning.blocks > parent.config.layers:
         raise InputError(f"blocks={tuning.blocks} is impossible: the model has {parent.config.layers}.")
+    if tuning.from_step not in (saved := [0, *parent.config.checkpoint_steps]):
+        raise InputError(f"from_step={tuning.from_step} is impossible. The parent has checkpoints at {saved[1:]}.")
     changes = tuning.model_dump(include={*Recipe.model_fields, "test_rows"})
     changes |= {"steps": tuning.steps * len(chosen) + tuning.second_stage, "curriculum": 0, "digit_weight": 1}
     config = _changed(Config, parent.config.model_dump(), changes | {"sampling": "uniform", "prompt_from": 0})

@@ -43,6 +43,11 @@ class Step:
         return self.needs[0].folder if self.needs else None
 
     @property
+    def lineage(self) -> list["Step"]:
+        """This step, and all that it needs, however indirectly."""
+        return [self, *(step for need in self.needs for step in need.lineage)]
+
+    @property
     def done(self) -> bool:
         """Whether its run is finished, and started from the weights that its parent now has."""
         return is_done(self.folder, self.parent)
@@ -109,7 +114,7 @@ def _outcomes(client: Client, steps: list[Step], force: bool, threads: int | Non
 def left_to_do(steps: Sequence[Step], force: bool = False) -> list[Step]:
     """The steps that a sweep would run, each once. A parent that is trained again may outdate its fine-tunes."""
     once = {step.folder: step for step in steps}.values()
-    return [step for step in once if force or not all(each.done for each in (step, *step.needs))]
+    return [step for step in once if force or not all(each.done for each in step.lineage)]
 
 
 def run_steps(

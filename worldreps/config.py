@@ -15,7 +15,7 @@ from .errors import InputError, check_name
 
 # %% ../nbs/api/17_config.ipynb #209fa13c
 HARDWARE = {"device", "tree", "compile"}  # these change the speed, and the result only by rounding
-_OPTIONAL = {"prompt_from", "island", "read_under"}  # at their defaults these stay out of a name, as format 1 requires
+_OPTIONAL = {"prompt_from", "island", "read_under", "from_step"}  # at their defaults, not part of a run's name
 
 
 def _check_heads(width: int, heads: int) -> None:
@@ -42,6 +42,12 @@ class BaseRecipe(BaseModel):
     checkpoints: int = Field(20, ge=1, description="how many, evenly spaced, besides the untrained model")
     precision: Literal["float32", "bfloat16"] = Field("float32", description="of matrix products in training")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto takes a GPU if there is one")
+
+    @property
+    def checkpoint_steps(self) -> list[int]:
+        """The steps after which the model is measured and saved."""
+        parts = min(self.checkpoints, self.steps)
+        return [self.steps * part // parts for part in range(1, parts + 1)]
 
     def check_memory(self, weights: int, activations: int) -> None:
         """Refuse a model of at least so many weights, and activations a row, if this machine cannot train it."""

@@ -76,7 +76,7 @@ class _Update(Experiment):
 
     def _inherit(self) -> None:
         theirs = {text: row for row, text in enumerate(self.parent.tokenizer.vocabulary)}
-        weights = self.parent.model().state_dict()
+        weights = self.parent.model(self.job.tuning.from_step or None).state_dict()
         for name in "embedding.weight", "head.weight":
             table = self.model.get_parameter(name).detach().cpu().clone()
             for row, text in enumerate(self.tokenizer.vocabulary[: len(table)]):
@@ -121,6 +121,8 @@ def finetune(job: Lesson, runs: str | Path | None = None, force: bool = False, p
         raise InputError(f"{job!r} has no parent to start from. Make the job with `plan_finetuning`.")
 
     parent = job.parent
+    if isinstance(parent, Lesson):  # first, in case it is out of date
+        parent = finetune(parent, runs, progress=progress)
 
     def prepare() -> Work:
         trained = parent if isinstance(parent, Run) else pretrain(parent, runs, progress=progress)

@@ -108,6 +108,11 @@ class Job:
         return departures(self.config, get_config(self.preset, tasks=len(self.tasks)), always=suited)
 
     @property
+    def has_command(self) -> bool:
+        """Whether names and settings alone describe it, with no world or task of the user's own."""
+        return not (self.world_option or self._own_tasks)
+
+    @property
     def command(self) -> str:
         """The command that trains this job."""
         tasks = [(t.reference or f"FILE:{t.name}") if isinstance(t, OwnTask) else t.name for t in self.tasks]

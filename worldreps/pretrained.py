@@ -25,8 +25,8 @@ _KEPT = {  # the checkpoints whose weights are shipped
     "atlantis-angle": (1,),
     "atlantis-distance": (1,),
     "faithful": (0, 2, 3, 10, 20),
-    "faithful-1": (0, 20),
-    "faithful-2": (0, 20),
+    "faithful-1": (0, 10, 20),
+    "faithful-2": (0, 10, 20),
 }
 
 

@@ -190,11 +190,11 @@ def train(
 
     if not curves:
         checkpoint({"step": 0, "seconds": 0.0, "cpu_seconds": 0.0})
-    done, parts = int(curves[-1]["step"]), min(recipe.checkpoints, recipe.steps)
+    done = int(curves[-1]["step"])
     stream = batches(done) if dropout_seed is None else _seeded(batches(done), dropout_seed + done, stepper.device)
     own_randomness = torch.random.fork_rng([stepper.device] if stepper.device.type == "cuda" else [])
     with own_randomness, tqdm(total=recipe.steps, initial=done, disable=not progress, **_BAR) as bar:
-        for stop in (recipe.steps * part // parts for part in range(len(curves), parts + 1)):
+        for stop in recipe.checkpoint_steps[len(curves) - 1 :]:
             last, wall, cpu = curves[-1], time.perf_counter(), time.process_time()
             mean = _advance(stepper, stream, int(last["step"]), stop, bar)
             seconds = last["seconds"] + time.perf_counter() - wall

@@ -13,7 +13,7 @@ import pandas as pd
 
 from .._ledger import Trial
 from .._rules import NotRun, Rulebook, Tables, rows_of
-from ._tables import ANGLE_CURVES, CONVERGENCE, MIXED_SCORES, MODELS, SCORES, SINGLE_CKA
+from ._tables import ANGLE_CURVES, CONVERGENCE, MIXED_SCORES, MODELS, SCORES, SHAPES, SINGLE_CKA
 from ..similarity import MEASURES
 
 # %% ../../nbs/api/42_cities/05_claims.ipynb #1608ce1b
@@ -90,15 +90,21 @@ def _task_shapes(tables: Tables, seed: int) -> Trial:
 @CLAIMS.add(
     "threads-and-sheets",
     says="Distance gives a thread-like representation, and angle a two-dimensional one.",
-    rule="In the first three principal components, the intrinsic dimension (10 neighbours) is under 1.5 for distance, "
-    "and from 1.5 to 2.5 for angle.",
-    published="seen in pictures",
-    measured="dimension for distance",
+    rule="In the first three principal components, the breadth is under 0.25 for distance and at least 0.4 for angle, "
+    "which are the levels that separate made-up threads from made-up sheets. It is tried only if both tasks are "
+    "learnt. The intrinsic dimension is no test of this: it calls the true map a thread.",
+    published="seen in pictures; effective rank 13 to 20 of 256",
+    measured="breadth for distance",
     control="for angle",
 )
 def _threads(tables: Tables, seed: int) -> Trial:
-    distance, angle = (_model(tables, seed, task).dimension_3pc for task in ("distance", "angle"))
-    return Trial(distance, angle, distance < 1.5 <= angle <= 2.5)
+    both = ["distance", "angle"]
+    distance, angle = (rows_of(tables, SHAPES, seed).set_index("tasks").loc[task] for task in both)
+    tried = rows_of(tables, SCORES, seed).set_index("tasks").learnt[both].all()
+    ranks = {"effective rank for distance": distance["rank"], "and for angle": angle["rank"]}
+    return Trial(
+        distance.breadth, angle.breadth, distance.breadth < 0.25 and angle.breadth >= 0.4 if tried else None, ranks
+    )
 
 
 @CLAIMS.add(

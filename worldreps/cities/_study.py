@@ -6,117 +6,48 @@
 __all__ = ['STUDIES']
 
 # %% ../../nbs/api/42_cities/14_study.ipynb #14dc3598
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from itertools import combinations
 from pathlib import Path
 
 from .._results import Study
 from .._sweep import Step
-from . import _atlantis_claims, _atlantis_study, _atlantis_tables, _beyond_tables, _harm_search
+from worldreps.cities import (
+    _atlantis_claims,
+    _atlantis_study,
+    _conditions,
+    _tables,
+    _why_study,
+)
 from ._claims import CLAIMS
 from ._pages import CITIES
-from ._steps import pretraining_step
-from ._tables import MODELS, PARENTS, RECORDS
+from ._steps import few_tasks_step, pretraining_step
 from ..job import plan
 from ..task import TASKS
 
 # %% ../../nbs/api/42_cities/14_study.ipynb #d2060a77
-def _models(
-    combos: Sequence[Iterable[str]], recipe: str = "", **by_preset: str
-) -> Callable[[str, int, list[str], Path], list[Step]]:
-    """The steps that train these combinations of tasks, with settings for every preset and for some. The user's win."""
-
-    def steps(preset: str, seed: int, settings: list[str], runs: Path) -> list[Step]:
-        changes = [*recipe.split(), *by_preset.get(preset, "").split(), *settings]
-        return [pretraining_step(plan(preset, tasks, seed, changes), runs) for tasks in combos]
-
-    return steps
-
-
 _TRIPLES = [(3 * list(TASKS))[start : start + 3] for start in range(0, 21, 3)]
-_FEW = ["distance", "angle", "compass", "crossing", "distance,angle", "compass,crossing", *_TRIPLES[:2]]
-_NO_DISTANCE = [*_FEW[1:4], "angle,perimeter", "compass,crossing", "area,angle,crossing", _TRIPLES[1]]
-_plainly = partial(
-    _models, recipe="curriculum=0 optimizer=adamw lr=0.003 pad_answers=false", laptop="cities=60 steps=5000"
-)
+
+
+def _every_combination(preset: str, seed: int, settings: list[str], runs: Path) -> list[Step]:
+    combos = [*combinations(TASKS, 1), *combinations(TASKS, 2), *_TRIPLES, TASKS]
+    return [pretraining_step(plan(preset, tasks, seed, settings), runs) for tasks in combos]
+
+
+def _parent(preset: str, seed: int, settings: list[str], runs: Path) -> list[Step]:
+    return [pretraining_step(plan(preset, "all", seed, settings), runs)]
+
+
+def _singles(preset: str, seed: int, settings: list[str], runs: Path) -> list[Step]:
+    combos = [*TASKS, *(f"{partner},crossing" for partner in _atlantis_study.TRIO)]
+    return [few_tasks_step(preset, tasks, seed, settings, runs) for tasks in combos]
 
 # %% ../../nbs/api/42_cities/14_study.ipynb #77c44f21
 _PRETRAINING = [
     Study(
-        "pretraining",
-        "Models of each task, each pair, seven triples and all seven tasks.",
-        CITIES,
-        _models([*combinations(TASKS, 1), *combinations(TASKS, 2), *_TRIPLES, TASKS]),
-        figures=("setting", "fig3", "fig4", "fig5", "fig6", "singles", "controls", "inside", "views"),
-        claims=CLAIMS,
-        records=RECORDS,
+        "pretraining", "", CITIES, _every_combination, (), CLAIMS.without("threads-and-sheets"), records=_tables.RECORDS
     ),
-    Study(
-        "pretraining-faithful",
-        "The seven-task model with the paper's depth, loss and answers. These are the parents that come with the "
-        "package.",
-        CITIES,
-        _models([TASKS]),
-        figures=("setting", "fig6"),
-        claims=CLAIMS.only("seven-task-map"),
-        records=RECORDS[:2],
-        preset="faithful",
-    ),
-    Study(
-        "pretraining-no-curriculum",
-        "Angle and crossing alone, with every city in play from the first step.",
-        CITIES,
-        _models(["angle", "crossing"], "curriculum=0"),
-        figures=("fig3",),
-        claims=CLAIMS.only("probe-leads-accuracy", "crossing-fails-alone"),
-        records=RECORDS,
-    ),
-    Study(
-        "pretraining-plain",
-        "Eight models with AdamW, no curriculum and no padded answers. They learn slowly, so the world has 60 "
-        "cities and each takes 5,000 steps. Convergence rests on six comparisons for one task, and one each for "
-        "two and three.",
-        CITIES,
-        _plainly(_FEW),
-        figures=("fig3", "singles"),
-        claims=CLAIMS.only(
-            "probe-leads-accuracy", "threads-and-sheets", "crossing-fails-alone", "multitask-convergence"
-        ),
-        records=RECORDS,
-        seeds=(0,),
-    ),
-    Study(
-        "pretraining-plain-no-distance",
-        "The plain recipe again, on models without distance. These were chosen after seeing that the plain recipe "
-        "does not learn that task, and five of the seven are the same runs.",
-        CITIES,
-        _plainly(_NO_DISTANCE),
-        figures=(),
-        claims=CLAIMS.only("multitask-convergence"),
-        records=RECORDS,
-        seeds=(0,),
-    ),
-    Study(
-        "pretraining-city-tokens",
-        "The seven-task model with a token for each city, on the whole world.",
-        CITIES,
-        _models([TASKS], "text=city"),
-        figures=("fig6",),
-        claims=CLAIMS.only("seven-task-map"),
-        records=RECORDS,
-        preset="demo",
-    ),
-    Study(
-        "pretraining-whole-world",
-        "Distance and angle alone, on the whole world and with a token for each city.",
-        CITIES,
-        _models(["distance", "angle"], "text=city"),
-        figures=("singles",),
-        claims=CLAIMS.only("threads-and-sheets"),
-        records=RECORDS,
-        preset="demo",
-    ),
+    Study("pretraining-faithful", "", CITIES, _parent, (), CLAIMS.only("seven-task-map"), preset="faithful"),
+    Study("pretraining-singles", "", CITIES, _singles, (), CLAIMS, preset="faithful"),
 ]
 
 # %% ../../nbs/api/42_cities/14_study.ipynb #931c83b0
@@ -130,47 +61,8 @@ _WHY = (
 
 STUDIES = [
     *_PRETRAINING,
-    Study(
-        "atlantis",
-        "The seven-task model, taught about Atlantis through each task and each pair, on further islands and under "
-        "remedies, and steered along its map.",
-        CITIES,
-        _atlantis_study.steps,
-        figures=("fig7", "fig8", "causal", "cures", "why_distance"),
-        claims=_atlantis_claims.CLAIMS.without(*_NEED_VARIANTS),
-        records=(
-            *_atlantis_tables.USUAL_RECORDS,
-            *_atlantis_tables.ISLAND_RECORDS,
-            _beyond_tables.CURE_RECORD,
-            PARENTS,
-        ),
-        preset="faithful",
-    ),
-    Study(
-        "atlantis-laptop",
-        "The same on parents that miss a distance by about the island's size, with one island that is a sixth of the "
-        "world. It adds other recipes, and the questions that need other parents.",
-        CITIES,
-        _atlantis_study.laptop_steps,
-        figures=("fig7", "fig8", "variants", "causal", "cures", "updates"),
-        claims=_atlantis_claims.CLAIMS.without(*_WHY),
-        records=(
-            *_atlantis_tables.USUAL_RECORDS,
-            *_atlantis_tables.VARIANT_RECORDS,
-            _beyond_tables.CURE_RECORD,
-            _beyond_tables.COUNTING_RECORD,
-            MODELS,
-        ),
-    ),
-    Study(
-        "atlantis-search",
-        "Distance, angle and perimeter, alone and in pairs, with one thing changed at a time. "
-        "It is a search on one seed.",
-        CITIES,
-        _harm_search.steps,
-        figures=("search",),
-        claims=_harm_search.CLAIMS,
-        records=_harm_search.RECORDS,
-        seeds=(0,),
-    ),
+    Study("atlantis", "", CITIES, _atlantis_study.steps, (), _atlantis_claims.CLAIMS, preset="faithful"),
+    Study("atlantis-conditions", "", CITIES, _conditions.steps, (), _conditions.CLAIMS, preset="faithful"),
+    Study("atlantis-why", "", CITIES, _why_study.steps, (), _why_study.CLAIMS, preset="faithful"),
+    Study("atlantis-laptop", "", CITIES, _atlantis_study.laptop_steps, (), _atlantis_claims.CLAIMS),
 ]
