@@ -7,6 +7,7 @@ __all__ = ['pretraining_step', 'finetuning_step', 'few_tasks_step']
 
 # %% ../../nbs/api/42_cities/00_steps.ipynb #5265ce80
 from pathlib import Path
+from typing import Any
 
 from .._behaviour import label_of
 from .._lessons import Lesson
@@ -15,7 +16,7 @@ from .._sweep import Step
 from .._user_code import pack, unpack
 from ..config import Settings, _parse, split_settings
 from ..job import Job, plan
-from ..task import Tasks
+from ..task import Tasks, get_tasks
 
 # %% ../../nbs/api/42_cities/00_steps.ipynb #bc7b6572
 def _cost(job: Job) -> float:
@@ -58,12 +59,14 @@ def finetuning_step(job: Lesson, parent: Step) -> Step:
     )
 
 # %% ../../nbs/api/42_cities/00_steps.ipynb #a43173e6
-_SMALL_WORLD = {
+_SMALL_WORLD: dict[str, dict[str, Any]] = {
     "faithful": dict(cities=60, id_digits=2, curriculum=0, prompt_from=0, digit_weight=1)
-    | dict(steps=2500, batch=96, lr=4e-3, test_rows=300)
+    | dict(steps=2000, batch=96, lr=4e-3, test_rows=300)
 }
 
 
 def few_tasks_step(preset: str, tasks: Tasks, seed: int, settings: Settings, runs: Path) -> Step:
     """The step that trains a model of one or two tasks."""
-    return pretraining_step(plan(preset, tasks, seed, _SMALL_WORLD.get(preset, {}) | _parse(settings)), runs)
+    recipe = _SMALL_WORLD.get(preset, {})
+    longer = {"steps": recipe["steps"] * len(get_tasks(tasks))} if recipe else {}
+    return pretraining_step(plan(preset, tasks, seed, recipe | longer | _parse(settings)), runs)

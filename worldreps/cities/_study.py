@@ -38,7 +38,7 @@ def _parent(preset: str, seed: int, settings: list[str], runs: Path) -> list[Ste
 
 
 def _singles(preset: str, seed: int, settings: list[str], runs: Path) -> list[Step]:
-    combos = [*TASKS, *(f"{partner},crossing" for partner in _atlantis_study.TRIO)]
+    combos = [*TASKS, *(f"{partner},crossing" for partner in _atlantis_study.TRIO[:2])]
     return [few_tasks_step(preset, tasks, seed, settings, runs) for tasks in combos]
 
 # %% ../../nbs/api/42_cities/14_study.ipynb #77c44f21
