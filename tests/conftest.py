@@ -10,7 +10,7 @@ import pytest
 from hypothesis import settings
 from processes import BIN, wait_for
 
-from worldreps._workers import connect
+from worldreps._plumbing.workers import connect
 from worldreps.job import plan
 from worldreps.pretraining import pretrain
 from worldreps.world import real_world

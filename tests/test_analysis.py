@@ -10,14 +10,25 @@ from scipy.linalg import lstsq, svd
 from sklearn.linear_model import LinearRegression, RidgeCV
 from sklearn.model_selection import KFold, cross_val_predict
 
-from worldreps.analysis import cka, pca, probe, probe_view
+from worldreps.analysis import (
+    MEASURES,
+    bootstrap_interval,
+    breadth,
+    cka,
+    effective_rank,
+    intrinsic_dimension,
+    outside_subspace,
+    pca,
+    permutation_null,
+    probe,
+    probe_sites,
+    probe_view,
+)
 from worldreps.boolean.world import matching
 from worldreps.evidence import analysis as evidence
 from worldreps.evidence.theory import r_squared
-from worldreps.inspection import intrinsic_dimension, outside_subspace, probe_sites
 from worldreps.intervention import map_directions
 from worldreps.model import Architecture, Decoder
-from worldreps.similarity import MEASURES, bootstrap_interval, permutation_null
 
 
 def linear(seed=0, n=120, d=8, noise=0.5):
@@ -160,3 +171,13 @@ def test_every_measure_takes_tensors_that_need_grad(dtype):
     ]
     for measure in measures:
         assert np.allclose(measure(x, y), measure(*(each.detach().float().numpy() for each in (x, y))))
+
+
+@given(st.integers(0, 2**32 - 1), st.floats(0.01, 1), st.integers(2, 6))
+def test_breadth_and_effective_rank_are_those_of_a_planted_stretch(seed, short, width):
+    """Wherever the places are, a linear image of them has the breadth of the map that made it."""
+    rng = np.random.default_rng(seed)
+    places, axes = rng.normal(size=(40, 2)) * [9, 1], np.linalg.qr(rng.normal(size=(width, 2))).Q.T
+    assert breadth(places * [1, short] @ axes + 7, places) == pytest.approx(short)
+    white = np.linalg.qr(places - places.mean(0)).Q
+    assert effective_rank(white * [1, short] @ axes + 7) == pytest.approx((1 + short) ** 2 / (1 + short**2))

@@ -7,23 +7,24 @@ from itertools import combinations, product
 import pandas as pd
 import pytest
 
-from worldreps._ledger import COLUMNS, Claim, Trial, enter, row, update_ledger
-from worldreps._results import Results, Study
-from worldreps._sweep import Step
-from worldreps._tabular import Table, read_table
-from worldreps.cities import _atlantis_claims, _claims
+from worldreps._plumbing.text_tables import read_table
+from worldreps._studies.ledger import COLUMNS, Claim, Trial, enter, row, update_ledger
+from worldreps._studies.results import Results, StudyPlan
+from worldreps._studies.steps import Step
+from worldreps._studies.tables import Table
+from worldreps.analysis import MEASURES
+from worldreps.cities import _atlantis_claims, _claims, _conditions, _why_study
 from worldreps.cities._atlantis_tables import RECIPES
 from worldreps.cities._beyond_tables import BARELY_TOLD, HIGHER_RATE, REMEDIES, SHOWN, TOLD, UNTOLD
 from worldreps.errors import InputError
-from worldreps.similarity import MEASURES
 
-CLAIMS = _claims.CLAIMS | _atlantis_claims.CLAIMS
+CLAIMS = _claims.CLAIMS | _atlantis_claims.CLAIMS | _why_study.CLAIMS | _conditions.CLAIMS
 
 
 def as_published():
     """Made-up tables in which every claim is true."""
     singles, common = ["distance", "angle", "area"], {"seed": 0, "layer": 3}
-    models = pd.DataFrame({"tasks": ["distance", "angle", "all"], "dimension_3pc": [1.1, 2.0, 2.0], **common})
+    models = pd.DataFrame({"tasks": ["distance", "angle", "all"], **common})
     scores = pd.DataFrame(
         [(task, task, seed, 1.0, True) for task in singles for seed in (0, 1)]
         + [("crossing", "crossing", 0, 0.5, False), ("all", "inside", 0, 0.9, True)],
@@ -73,7 +74,22 @@ def as_published():
     ]
     slopes = {TOLD: 0.5, BARELY_TOLD: 0.5, UNTOLD: 0.1, SHOWN: 0.9}
     updates = [(role, added, 1 + slopes[role] * added) for role in slopes for added in (0, 1)]
+    trio = pd.concat([usual, pairs.assign(taught=False)], ignore_index=True)
+    mirrored = usual.assign(role=_why_study.MIRRORED, improvement=0.8)
+    new_tasks = {"distance": 0.1, "angle": 0.8, "manhattan": 0.1, "bearing": 0.1, "triangle": 0.7, "rough": 0.1}
+    conditions = {"usual": (0.1, 0.6), "laptop parent": (0.4, 0.8), "largest island": (0.1, 0.8)}
+    conditions |= {"short budget": (0.1, 0.6), "long budget": (0.1, 0.8)}
     return {
+        "shapes": pd.DataFrame({"tasks": ["distance", "angle"], "breadth": [0.1, 0.7], "rank": 15, "seed": 0}),
+        "elsewhere_transfer": pd.concat([trio.assign(role=_why_study.REAL), mirrored], ignore_index=True),
+        "new_task_transfer": pd.DataFrame({"tasks": new_tasks.keys(), "improvement": new_tasks.values()}).assign(
+            task="area", taught=False, seed=0, role="first"
+        ),
+        "condition_transfer": pd.DataFrame(
+            {"role": role, "tasks": tasks, "improvement": value, "task": "area", "taught": False, "seed": 0}
+            for role, (distance, pair) in conditions.items()
+            for tasks, value in {"distance": distance, "angle": 0.8, "distance+angle": pair}.items()
+        ),
         "transfer": usual,
         "island_transfer": pd.concat([usual, pairs.assign(taught=False)], ignore_index=True).assign(role="second"),
         "island_placement": pairs.assign(role="second"),
@@ -96,7 +112,10 @@ def as_published():
 
 
 def holds(claim, tables):
-    return CLAIMS[claim][1](lambda table: tables[table.name], 0).holds
+    def read(table):
+        return tables["condition_transfer" if table is _conditions.CONDITION_TRANSFER else table.name]
+
+    return CLAIMS[claim][1](read, 0).holds
 
 
 SPOILERS = [
@@ -104,8 +123,34 @@ SPOILERS = [
     ("map-emerges", "models", "tasks == 'angle'", "r2_untrained", 0.1),
     ("probe-leads-accuracy", "angle_curves", "0 < step < 3", "probe_r2", 0),
     ("task-shapes-geometry", "single_cka", "tasks == other_tasks", "cka", 0.45),
-    ("threads-and-sheets", "models", "tasks == 'distance'", "dimension_3pc", 1.5),
-    ("threads-and-sheets", "models", "tasks == 'angle'", "dimension_3pc", 2.6),
+    ("threads-and-sheets", "shapes", "tasks == 'distance'", "breadth", 0.25),
+    ("threads-and-sheets", "shapes", "tasks == 'angle'", "breadth", 0.39),
+    ("real-region-diverges", "elsewhere_transfer", "tasks == 'distance'", "improvement", 0.41),
+    ("real-region-harms", "elsewhere_transfer", "error == 500", "improvement", 0.7),
+    ("distance-carries-a-mirrored-island", "elsewhere_transfer", "tasks == 'distance'", "improvement", 0.29),
+    ("distance-carries-a-mirrored-island", "elsewhere_transfer", "tasks == 'angle'", "improvement", 1.31),
+    ("two-cities-predicts", "new_task_transfer", "tasks == 'bearing'", "improvement", 0.46),
+    (
+        "divergence-needs-precision",
+        "condition_transfer",
+        "role == 'laptop parent' and tasks == 'distance'",
+        "improvement",
+        0.19,
+    ),
+    (
+        "harm-needs-a-small-island",
+        "condition_transfer",
+        "role == 'usual' and tasks == 'distance+angle'",
+        "improvement",
+        0.76,
+    ),
+    (
+        "harm-needs-a-short-budget",
+        "condition_transfer",
+        "role == 'long budget' and tasks == 'distance+angle'",
+        "improvement",
+        0.64,
+    ),
     ("distance-diverges", "single_cka", "tasks == 'area'", "cka", 0.39),
     ("crossing-fails-alone", "scores", "tasks == 'crossing'", "score", 0.6),
     ("crossing-learns-with-partner", "mixed_scores", "tasks == 'area+crossing'", "score", 0.69),
@@ -163,7 +208,17 @@ def test_a_rule_holds_until_its_evidence_is_spoilt(claim, table, rows, column, v
 
 
 def test_every_rule_is_shown_to_fail():
-    assert {claim for claim, *_ in SPOILERS} == set(CLAIMS)
+    assert {claim for claim, *_ in SPOILERS} | {"mirror-trap-predicts", "exact-digits-predicts"} == set(CLAIMS)
+
+
+@pytest.mark.parametrize(("true", "carriers"), _why_study.PREDICTIONS.items())
+def test_the_explanations_predict_different_things(true, carriers):
+    tables = as_published()
+    rows = tables["new_task_transfer"]
+    rows["improvement"] = 0.1 + 0.7 * rows.tasks.isin([*carriers, "angle"])
+    assert [name for name in _why_study.PREDICTIONS if holds(f"{name}-predicts", tables)] == [true]
+    rows["improvement"] = 0.5  # distance does not diverge, so there is nothing to explain
+    assert holds(f"{true}-predicts", tables) is None
 
 
 def test_a_model_that_never_learnt_leaves_a_rule_untried():
@@ -179,7 +234,7 @@ def two_steps(preset, seed, settings, runs):
     return [Step("toy", {"seed": seed}, runs / f"{preset}-{name}-seed{seed}") for name in "ab"]
 
 
-TOY, YES, NO = Study("toy", "", None, two_steps, (), ()), Trial(0.9, 0.1, True), Trial(0.2, 0.1, False)
+TOY, YES, NO = StudyPlan("toy", "", two_steps, dict), Trial(0.9, 0.1, True), Trial(0.2, 0.1, False)
 
 
 def sweep(reports, trials, preset="laptop", settings=(), seeds=None):
@@ -195,7 +250,13 @@ def test_lesser_sweeps_leave_the_ledgers_best_row(tmp_path):
     assert sweep(tmp_path, [NO]) == sweep(tmp_path, [NO] * 4, "smoke") == [best]
     assert sweep(tmp_path, [NO] * 3, seeds=(7, 8, 9)) == [best]
     assert sweep(tmp_path, [NO], settings=["steps=9"]) == sweep(tmp_path, [NO] * 5) == [best]
-    assert list(read_table(tmp_path / "claims.csv")) == COLUMNS
+    (saved,) = read_table(tmp_path / "claims.csv").to_dict("records")
+    assert list(saved)[: len(COLUMNS)] == COLUMNS
+    assert (saved["metric"], saved["rule"], saved["each_measured"]) == ("R²", "Over 0.5.", "0.9 0.9 0.9")
+
+
+def test_one_seed_cannot_reproduce_a_claim(tmp_path):
+    assert sweep(tmp_path, [YES]) == [["works", "laptop", 1, "inconclusive"]]
 
 
 def test_trials_fill_a_ledger_that_has_nothing_else(tmp_path):
@@ -205,7 +266,7 @@ def test_trials_fill_a_ledger_that_has_nothing_else(tmp_path):
 def test_verdicts_stay_with_the_commit_that_reached_them(tmp_path, monkeypatch):
     credited = []
     for commit, trials in [("first", [YES] * 3), ("second", [YES] * 3), ("third", [NO] * 3)]:
-        monkeypatch.setattr("worldreps._ledger.commit", lambda commit=commit: commit)
+        monkeypatch.setattr("worldreps._studies.ledger.commit", lambda commit=commit: commit)
         sweep(tmp_path, trials)
         credited.append(json.loads((tmp_path / "toy/laptop/about.json").read_text())["commit"])
     assert credited == ["first", "first", "third"]

@@ -137,7 +137,9 @@ def test_names_stay_text_in_the_report(hostile):
 
 def test_a_finished_run_gives_its_report_without_a_kernel(cli, smoke_run, tmp_path, monkeypatch):
     executed = []
-    monkeypatch.setattr("worldreps._launch.execute", lambda source, _, target, **more: executed.append(target.touch()))
+    monkeypatch.setattr(
+        "worldreps._plumbing.launch.execute", lambda source, _, target, **more: executed.append(target.touch())
+    )
     for _ in range(2):  # the first only adds the notebook that the run lacks
         status, out, err = cli(f"run --preset smoke --runs {smoke_run.folder.parent} --out here")
     assert len(executed) == 1

@@ -9,9 +9,10 @@ import sys
 import pytest
 from processes import ROOT, call, finish, start
 
-from worldreps._rehearsals import PARTS, rehearse
-from worldreps._tabular import read_table
+from worldreps._plumbing.text_tables import read_table
+from worldreps._runs.rehearsals import PARTS, rehearse
 
+MODEL, LOSS, OPTIMISERS = "model/__init__", "training/_loss", "training/_optimizers"
 SILU, RELU = "F.silu(self.gate", "F.relu(self.gate"
 WEIGHTED, EQUAL = "weights = batch.weights[:, 1:]\n", "weights = (batch.weights[:, 1:] > 0).float()\n"
 PRELUDE = """
@@ -71,7 +72,7 @@ def test_an_edited_model_gets_its_own_run_and_cannot_misread_the_old_weights(cop
         return err
 
     baseline = train()
-    copy.edit("model", SILU, RELU)
+    copy.edit(MODEL, SILU, RELU)
     edited = train()
     names = [line.split()[0] for line in (baseline, edited)]
     assert "edited" not in baseline and "-edited-model-" in edited
@@ -83,17 +84,17 @@ def test_an_edited_model_gets_its_own_run_and_cannot_misread_the_old_weights(cop
 
     copy.undo()
     assert train() == baseline and "trained with an edited model" in refusal("export", names[1], "out")
-    copy.edit("model", SILU, RELU)
+    copy.edit(MODEL, SILU, RELU)
     assert train() == edited
 
 
 EDITS = {
-    "model": [("model", "nn.RMSNorm(", "nn.LayerNorm("), ("model", "EPSILON = 1e-6", "EPSILON = 2e-6")],
-    "loss": [("_loss", WEIGHTED, EQUAL), ("_loss", 'reduction="none")', 'reduction="none", label_smoothing=1e-4)')],
-    "batches": [("_batches", "0.7 * config.steps", "0.8 * config.steps")],
-    "optimiser": [("_optimizers", "step % 10 == 0", "step % 20 == 0"), ("_optimizers", "(0.9, recipe", "(0.8, recipe")],
-    "loop": [("training", "self.recipe.clip,", "self.recipe.clip * (1 + (step > 5000)),")],
-    "training": [("model", "std=sd,", "std=sd / 2,"), ("analysis", "KFold(5, shuffle", "KFold(4, shuffle")],
+    "model": [(MODEL, "nn.RMSNorm(", "nn.LayerNorm("), (MODEL, "EPSILON = 1e-6", "EPSILON = 2e-6")],
+    "loss": [(LOSS, WEIGHTED, EQUAL), (LOSS, 'reduction="none")', 'reduction="none", label_smoothing=1e-4)')],
+    "batches": [("_runs/batches", "0.7 * config.steps", "0.8 * config.steps")],
+    "optimiser": [(OPTIMISERS, "step % 10 == 0", "step % 20 == 0"), (OPTIMISERS, "(0.9, recipe", "(0.8, recipe")],
+    "loop": [("training/__init__", "self.recipe.clip,", "self.recipe.clip * (1 + (step > 5000)),")],
+    "training": [(MODEL, "std=sd,", "std=sd / 2,"), ("analysis/_probes", "KFold(5, shuffle", "KFold(4, shuffle")],
 }
 
 
@@ -102,7 +103,7 @@ def test_each_kind_of_edit_is_named_and_a_reloaded_module_is_noticed(copy):
     """One process, as in a notebook with autoreload."""
     script = f"""
 import importlib, pathlib, sys
-from worldreps import _behaviour
+from worldreps._runs import behaviour
 from worldreps.job import plan
 parts = plan("smoke", "angle")._parts
 for kind, edits in {EDITS!r}.items():
@@ -111,10 +112,10 @@ for kind, edits in {EDITS!r}.items():
         text = path.read_text("utf-8")
         assert old in text, old
         path.write_text(text.replace(old, new), "utf-8")
-        for name in dict.fromkeys(["analysis", "model", "_loss", "_optimizers", "training", "_batches", "pretraining",
-                                   "finetuning", "_rehearsals"]):
+        for name in ("analysis._probes analysis model training._loss training._fast training._optimizers training "
+                     "_runs.batches pretraining finetuning _runs.rehearsals").split():
             importlib.reload(importlib.import_module("worldreps." + name))
-        print(kind, _behaviour.label_of(_behaviour.edits_to(parts)))
+        print(kind, behaviour.label_of(behaviour.edits_to(parts)))
         path.write_text(text, "utf-8")
 """
     found = [line.split() for line in copy.python(script).splitlines()]
@@ -135,7 +136,7 @@ def test_comments_layout_and_a_moved_module_change_no_name(copy):
     code = PRELUDE + "from worldreps.pretrained import load; load().model(); print(job.name)"
     before = copy.python(code)
     package = copy.folder / "worldreps"
-    (package / "_optimizers.py").rename(package / "_descent.py")
+    (package / "training/_optimizers.py").rename(package / "training/_descent.py")
     for path in package.rglob("*.py"):
         text = path.read_text("utf-8").replace("._optimizers ", "._descent ")
         path.write_text(f"# A comment.\n{ast.unparse(ast.parse(text))}\n", "utf-8")
@@ -155,16 +156,16 @@ def test_a_sweep_of_edited_or_broken_code_leaves_the_saved_results_alone(copy):
         return {path: path.read_bytes() for path in reports.rglob("*") if path.is_file() and "smoke" not in str(path)}
 
     reports = shutil.copytree(ROOT / "reports", copy.folder / "reports")
-    before, words = saved(), ["sweep", "pretraining-no-curriculum", "--preset", "smoke", "--seeds", "0"]
-    copy.edit("model", SILU, RELU)
+    before, words = saved(), ["sweep", "pretraining-faithful", "--preset", "smoke", "--seeds", "0"]
+    copy.edit(MODEL, SILU, RELU)
     status, _, err = copy.command(*words)
     assert status == 0, err
-    (folder,) = reports.glob("pretraining-no-curriculum/smoke-edited-model-*")
+    (folder,) = reports.glob("pretraining-faithful/smoke-edited-model-*")
     about = json.loads((folder / "about.json").read_text())
     assert about["code"] in folder.name and about["code"] in (folder / "README.md").read_text("utf-8")
     assert read_table(folder / "verdicts.csv").claim.str.contains(about["code"]).all() and saved() == before
 
     copy.undo()
-    copy.edit("_optimizers", "optimizers.append(", "optimizers.no_such_method(")
-    status, _, err = copy.command("sweep", "pretraining-no-curriculum", "--seeds", "0", "--set", "steps=2")
+    copy.edit(OPTIMISERS, "optimizers.append(", "optimizers.no_such_method(")
+    status, _, err = copy.command(*words, "--set", "steps=2")
     assert status == 1 and "no_such_method" in err and saved() == before

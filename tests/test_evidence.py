@@ -18,7 +18,7 @@ from worldreps.evidence.analysis import angles, fixed_points, ood_probe, selecti
 from worldreps.evidence.config import Config
 from worldreps.evidence.networks import Network
 from worldreps.evidence.runs import EvidenceRun, train
-from worldreps.evidence.theory import _even_normals, ideal_observer, r_squared, trilaterate
+from worldreps.evidence.theory import even_normals, ideal_observer, r_squared, trilaterate
 from worldreps.evidence.world import World
 
 
@@ -58,7 +58,7 @@ def test_the_ideal_observer_is_bayes_rule():
 
 @pytest.mark.parametrize("count", [2, 3, 6, 24])
 def test_even_lines_are_balanced_and_label_what_is_above_them(count):
-    assert np.allclose(_even_normals(count).T @ _even_normals(count), count / 2 * np.eye(2))
+    assert np.allclose(even_normals(count).T @ even_normals(count), count / 2 * np.eye(2))
     batch = trials(300, tasks=count)[1]
     x1, x2 = batch.latents.double().numpy().T[..., None]
     assert (batch.targets[:, -1].numpy() == (x2 > np.tan((np.arange(count) + 0.5) * np.pi / count) * x1)).all()
@@ -220,9 +220,9 @@ def test_the_paper_preset_covers_the_large_worlds_and_laptop_does_not(tmp_path):
     ("call", "cause"),
     [
         (lambda: r_squared(np.zeros(5), np.zeros((5, 1))), "shape"),
-        (lambda: ideal_observer(np.zeros((4, 2)), _even_normals(3), 0.2, [0, 0]), "offset"),
-        (lambda: trilaterate(np.zeros(3), _even_normals(3), 0.2, 4, [0, 0]), "offset"),
-        (lambda: ideal_observer(np.zeros((4, 2)), _even_normals(3), 0), "needs some noise"),
+        (lambda: ideal_observer(np.zeros((4, 2)), even_normals(3), 0.2, [0, 0]), "offset"),
+        (lambda: trilaterate(np.zeros(3), even_normals(3), 0.2, 4, [0, 0]), "offset"),
+        (lambda: ideal_observer(np.zeros((4, 2)), even_normals(3), 0), "needs some noise"),
         (lambda: EvidenceRun(ROOT / "tests/data/evidence-format-1").trials("encoder=none"), "setting of a trial"),
     ],
 )

@@ -13,10 +13,10 @@ import pytest
 from PIL import Image
 from processes import BIN, ROOT, wait_for
 
-from worldreps._scenes import COMPONENTS
 from worldreps.analysis import cka, pca, probe, representations
 from worldreps.errors import InputError
-from worldreps.explorer import _explorer
+from worldreps.explorer import build_explorer
+from worldreps.explorer._scenes import COMPONENTS
 from worldreps.job import plan
 from worldreps.pretrained import load
 from worldreps.pretraining import pretrain
@@ -24,7 +24,7 @@ from worldreps.task import define_task
 
 
 def opened(run, beside=None, runs=None, tasks=()):
-    explorer = _explorer(run, beside, runs, tasks)
+    explorer = build_explorer(run, beside, runs, tasks)
     return explorer, explorer.controls
 
 

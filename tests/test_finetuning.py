@@ -11,14 +11,13 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 from test_training import arrays, interrupt
 
-from worldreps._studies import open_results
-from worldreps._sweep import left_to_do
-from worldreps.analysis import probe, representations
+from worldreps._studies.registry import open_results
+from worldreps._studies.steps import left_to_do
+from worldreps.analysis import outside_subspace, probe, representations
 from worldreps.cities._steps import finetuning_step, pretraining_step
 from worldreps.config import split_settings
 from worldreps.errors import InputError
 from worldreps.finetuning import _improvement, _passes, _Update, finetune, plan_finetuning, transfer
-from worldreps.inspection import outside_subspace
 from worldreps.job import plan
 from worldreps.pretrained import load
 from worldreps.pretraining import ask, pretrain
@@ -219,3 +218,20 @@ def test_a_fine_tune_is_made_again_only_if_its_parent_now_has_other_weights(tmp_
 def test_a_fine_tune_scores_the_prompt_from_its_first_step_if_its_parent_came_to():
     parent = pretrain(plan("smoke", "angle", settings="steps=4 loss=full prompt_from=0.5 test_rows=4"), progress=False)
     assert next(_Update(plan_finetuning(parent, "angle"), parent).batches(0)).weights[:, 1:5].all()
+
+
+def test_a_fine_tune_can_start_from_a_checkpoint_or_from_another_fine_tune(tmp_path):
+    def same(a, b):
+        return all(torch.equal(x, y) for x, y in zip(a.blocks.parameters(), b.blocks.parameters(), strict=True))
+
+    parent = plan("smoke", "angle,compass")
+    early = finetune(plan_finetuning(parent, "angle", settings="from_step=20"), tmp_path, progress=False)
+    trained = pretrain(parent, tmp_path)
+    assert same(early.model(0), trained.model(20)) and not same(early.model(0), trained.model())
+
+    first = plan_finetuning(parent, "area", settings="new_cities=0")
+    second = plan_finetuning(first, "compass")
+    run = finetune(second, tmp_path, progress=False)
+    assert same(run.model(0), finetune(first, tmp_path).model())
+    assert transfer(run).task.tolist() == ["area", "angle", "compass"]
+    assert plan_finetuning(finetune(first, tmp_path), "compass").name == second.name

@@ -5,12 +5,15 @@ import shlex
 import shutil
 
 import nbformat
+import numpy as np
 import pytest
 from nbclient import NotebookClient
-from processes import BIN, ROOT, call
+from processes import ROOT
 from typer.main import get_command
+from typer.testing import CliRunner
 
 from worldreps._cli import app
+from worldreps.findings import Findings
 from worldreps.world import real_world
 
 
@@ -34,14 +37,35 @@ COMMANDS = {
 def test_every_link_leads_somewhere_and_every_page_of_the_guide_is_listed():
     links = {path: re.findall(r"\]\((?!https?:|#)([^)#\s]+)", text) for path, text in PAGES.items()}
     assert [(path.name, link) for path in links for link in links[path] if not (path.parent / link).exists()] == []
-    for contents in ROOT / "README.md", ROOT / "nbs/index.ipynb":
-        assert set(ROOT.glob("nbs/guide/*.ipynb")) <= {contents.parent / link for link in links[contents]}
+    contents = ROOT / "nbs/index.ipynb"
+    assert set(ROOT.glob("nbs/guide/*.ipynb")) <= {contents.parent / link for link in links[contents]}
 
 
 def test_every_command_has_only_options_that_exist():
     assert len(COMMANDS) > 20
     for _, name, *words in map(shlex.split, COMMANDS):
         get_command(app).commands[name].make_context(name, words)
+
+
+def test_the_readmes_findings_are_the_ledgers():
+    """Each row of its table links to a claim, and gives that claim's verdict and both its numbers."""
+    rows = re.findall(
+        r'^\| \[.*?\]\(.*? "([\w-]+)/([\w-]+)"\) \|.*?\| (.*?) \| (.*?) \|$', PAGES[ROOT / "README.md"], re.M
+    )
+    assert len(rows) >= 8
+    for study, name, ours, verdict in rows:
+        claim = Findings(study)["verdicts"].set_index("claim").loc[name]
+        true = claim.measured, np.mean([float(word) for word in claim.each_control.split()])
+        written = re.findall(r"-?\d+\.?\d*", ours.replace("−", "-").replace(",", ""))
+        assert verdict.strip("*") == claim.verdict and written, name
+        assert [float(text) for text in written] == [
+            round(x, len(text.partition(".")[2])) for x, text in zip(true, written)
+        ], name
+
+
+@pytest.mark.parametrize(("page", "most"), [("README.md", 1000), ("reports/README.md", 1500)])
+def test_a_front_page_is_short(page, most):
+    assert len(re.findall(r"\S*\w\S*", re.sub(r"\]\(.*?\)", "", PAGES[ROOT / page]))) < most
 
 
 def test_the_readmes_python_runs(capsys):
@@ -52,7 +76,7 @@ def test_the_readmes_python_runs(capsys):
 
 @pytest.mark.full
 @pytest.mark.parametrize("line", sorted(line for line in COMMANDS if not re.search(r" bench|ADDRESS", line)))
-def test_each_command_works_in_small(line, tmp_path):
+def test_each_command_works_in_small(line, tmp_path, monkeypatch):
     """Runs are cut short and sweeps are dry. Other tests have whole sweeps, a cluster and the benchmarks."""
     cities = real_world(60).cities[["name", "lat", "lon"]]
     cities.to_csv(tmp_path / "cities.csv", index=False)
@@ -60,7 +84,9 @@ def test_each_command_works_in_small(line, tmp_path):
     shutil.copy(ROOT / "nbs/guide/own_task.ipynb", tmp_path)
     _, name, *words = shlex.split(line)
     small = {"run": ["--preset", "smoke", "--set", "steps=2"], "sweep": ["--preset", "smoke", "--dry-run"]}
-    out = call(BIN / "worldreps", name, *words, *small.get(name, []), cwd=tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("worldreps.training.Stepper.pace", lambda *given: 0.01)  # a dry run's estimate takes seconds
+    out = CliRunner().invoke(app, [name, *words, *small.get(name, [])], catch_exceptions=False).stdout
     assert {"run": "Report: ", "sweep": " jobs: ", "export": "Model: ", "world": "id,name", "sample": ")="}[name] in out
 
 

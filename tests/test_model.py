@@ -10,15 +10,16 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from worldreps import _fused, _kernels, model
-from worldreps._loss import Batch, _can_compile, choose_loss, fused_loss, make_tree, plain_loss, tree_loss
+from worldreps import model
 from worldreps.analysis import representations
 from worldreps.bench._baselines import qwen2_loss
 from worldreps.errors import InputError
 from worldreps.job import plan
-from worldreps.model import Architecture, Decoder
+from worldreps.model import Architecture, Decoder, _fused, _kernels
 from worldreps.pretraining import Experiment
 from worldreps.qwen2 import _qwen2_name, to_qwen2
+from worldreps.training._fast import choose_loss, fused_loss, make_tree, tree_loss
+from worldreps.training._loss import Batch, _can_compile, plain_loss
 
 needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")
 TINY = Architecture(vocabulary=20, layers=2, width=32, heads=2, mlp=24, rope_base=100)
@@ -135,7 +136,7 @@ def test_kernels_on_extreme_values():
 
 def test_a_machine_with_no_compiler_still_trains(monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
-    monkeypatch.setattr("worldreps._kernels.build", _kernels.build.__wrapped__)
+    monkeypatch.setattr("worldreps.model._kernels.build", _kernels.build.__wrapped__)
     with pytest.warns(UserWarning, match="No working C compiler"):
         assert choose_loss(Decoder(TINY), 12)[0] == "tree"
 

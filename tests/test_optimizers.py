@@ -4,9 +4,9 @@ import torch
 from scipy.linalg import eigh, qr
 from transformers import get_linear_schedule_with_warmup
 
-from worldreps._optimizers import Muon, Soap, make_optimizers, rate
 from worldreps.config import Recipe
 from worldreps.model import Architecture, Decoder
+from worldreps.training._optimizers import Muon, Soap, make_optimizers, rate
 
 RECIPE = Recipe(lr=0.01, weight_decay=0.1, beta2=0.99)
 

@@ -10,7 +10,7 @@ import pytest
 from processes import BIN, call
 from sklearn.metrics.pairwise import haversine_distances
 
-from worldreps._user_code import pack
+from worldreps._plumbing.user_code import pack
 from worldreps.errors import InputError
 from worldreps.finetuning import finetune, plan_finetuning
 from worldreps.job import plan
@@ -169,7 +169,7 @@ def test_a_job_reaches_a_process_that_has_none_of_the_users_files(in_two_files, 
     (tmp_path / "parcel").write_bytes(pack(job))
     for file in tmp_path.glob("*.py"):
         file.unlink()
-    code = "from worldreps._user_code import unpack; j = unpack('parcel')"
+    code = "from worldreps._plumbing.user_code import unpack; j = unpack('parcel')"
     code += "; print(j.name, *j.tasks[0].answer(j.world.xy[None, :2]))"
     name, answer = call(sys.executable, "-c", code, cwd=tmp_path).split()
     assert name == job.name and int(answer) == job.tasks[0].answer(job.world.xy[None, :2])[0] > 0

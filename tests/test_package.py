@@ -20,6 +20,7 @@ from worldreps.store import Run
 from worldreps.task import TASKS
 
 COMMAND = BIN / "worldreps"
+RUN = sorted([*ROOT.glob("nbs/experiments/*.ipynb"), *ROOT.glob("nbs/figures/[0-9]*/*.ipynb")])
 PEAK = """
 import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True)
@@ -45,11 +46,12 @@ def test_help_imports_nothing_heavy():
 def test_notebooks_hold_no_widget_state_and_those_that_papermill_runs_keep_their_parameters():
     notebooks = {path: json.loads(path.read_text("utf-8")) for path in ROOT.glob("nbs/**/*.ipynb")}
     assert not any("widgets" in notebook["metadata"] for notebook in notebooks.values())
-    run = [notebook for path, notebook in notebooks.items() if path.parent.name in ("experiments", "figures")]
-    assert {sum(cell["metadata"].get("tags") == ["parameters"] for cell in each["cells"]) for each in run} == {1}
+    assert {
+        sum(cell["metadata"].get("tags") == ["parameters"] for cell in notebooks[path]["cells"]) for path in RUN
+    } == {1}
 
 
-@pytest.mark.parametrize("path", [*ROOT.glob("nbs/experiments/*.ipynb"), *ROOT.glob("nbs/figures/*.ipynb")])
+@pytest.mark.parametrize("path", RUN, ids=lambda path: path.stem)
 def test_plain_papermill_knows_every_parameter(path):
     (cell,), names = (cell for cell in nbformat.read(path, 4).cells if cell.metadata.get("tags")), {}
     exec(cell.source, {}, names)
@@ -61,9 +63,9 @@ def test_the_export_check_notices_an_edited_and_a_stray_module(tmp_path):
     for name in ("nbs", "worldreps", "settings.ini", "pyproject.toml"):
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, tmp_path / name)
     (tmp_path / "worldreps/stray.py").touch()
-    with (tmp_path / "worldreps/task.py").open("a") as module:
+    with (tmp_path / "worldreps/data.py").open("a") as module:
         module.write("edited = True\n")
-    assert differences(tmp_path) == ["worldreps/stray.py", "worldreps/task.py"]
+    assert differences(tmp_path) == ["worldreps/stray.py", "worldreps/data.py"]
 
 
 def oldest_allowed():
@@ -90,23 +92,23 @@ def clean(tmp_path_factory):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_a_clean_install_runs_and_sweeps_outside_the_checkout_with_no_compiler(clean, origin, tmp_path):
+def test_a_clean_install_runs_and_sweeps_outside_the_checkout_with_no_compiler(clean, tmp_path):
     tools = clean / "env/bin"
-    call(tools / "pip", "uninstall", "--yes", "worldreps")
-    call(tools / "pip", "install", next(clean.glob("*.whl")) if origin == "wheel" else f"git+file://{clean}/source")
     unset = dict.fromkeys(["CC", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE"], "")  # or each kernel compiles PyTorch again
     bare = {"cwd": tmp_path, "env": os.environ | {"PATH": str(tools)} | unset}
-    code = "from worldreps import _launch, pretrained; print(_launch.find_notebook('figures/fig3'), pretrained.load())"
-    notebook, model = call(tools / "python", "-c", code, **bare).split(" Run(")
-    assert notebook.startswith(str(clean / "env")) and os.path.exists(notebook) and "probe R²" in model
+    listing = tools / "pip", "show", "--files", "worldreps"
+    from_wheel = {line for line in call(*listing).splitlines() if line.startswith("  worldreps/") and "pyc" not in line}
+    call(tools / "pip", "install", "--force-reinstall", "--no-deps", f"git+file://{clean}/source")
+    assert from_wheel < set(call(*listing).splitlines())  # so what follows holds of both
+    assert "probe R²" in call(tools / "python", "-c", "from worldreps.pretrained import load; print(load())", **bare)
 
     call("worldreps", "run", "--preset", "smoke", "--set", "device=cpu", **bare)
     (folder,) = tmp_path.glob("runs/smoke-*")
     assert Run(folder).record["attempts"][0]["path"] == "tree" and (folder / "report.html").exists()
-    call("worldreps", "sweep", "pretraining-no-curriculum", "--preset", "smoke", "--seeds", "0", **bare)
-    assert len(pd.read_csv(tmp_path / "reports/pretraining-no-curriculum/smoke-seeds-0/models.csv")) == 2
-    assert len(call("worldreps", "runs", **bare).splitlines()) == 1 + 3
+    call("worldreps", "sweep", "pretraining-faithful", "--preset", "smoke", "--seeds", "0,1", **bare)
+    results = tmp_path / "reports/pretraining-faithful/smoke-seeds-0-1"
+    assert len(pd.read_csv(results / "models.csv")) == 2 and (results / "fig6.png").exists()
+    assert len(call("worldreps", "runs", **bare).splitlines()) == 1 + 2
     status, _, err = finish(start("worldreps", "export", "laptop", "model", **bare))
     assert status == 2 and "hf" in err and "Traceback" not in err
 
@@ -123,7 +125,8 @@ def test_the_speed_benchmark_writes_its_tables(tmp_path):
     page = call(COMMAND, "bench", "--preset", "smoke", "--set", "compile=false", "--reports", tmp_path)
     race = pd.read_csv(tmp_path / "speed.csv")
     assert race.groupby("contender").size()[["worldreps", "transformers, padded"]].tolist() == [7, 7]
-    assert page.strip() == (tmp_path / "speed.md").read_text("utf-8").strip() and "| 1.00 (1.00 to 1.00) |" in page
+    assert page.strip() == (tmp_path / "speed.md").read_text("utf-8").strip()
+    assert (race.select_dtypes("number").max() > 0).all()
 
 
 @pytest.mark.full

@@ -10,7 +10,7 @@ import pytest
 from processes import BIN, ROOT, assert_they_end, finish, start, wait_for
 from test_training import arrays
 
-from worldreps._store import is_complete, run_folder
+from worldreps._runs.store import is_complete, run_folder
 from worldreps.job import plan
 from worldreps.pretraining import pretrain
 from worldreps.store import Run

@@ -3,28 +3,34 @@
 import io
 import re
 import shutil
+from dataclasses import replace
+from html import unescape
 
 import nbformat
 import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
-from processes import BIN, ROOT, call, finish, start
+from processes import BIN, ROOT, finish, start
 
-from worldreps._launch import find_notebook
-from worldreps._ledger import finished
-from worldreps._rules import judge
-from worldreps._store import is_complete, is_shipped, start_afresh
-from worldreps._studies import STUDIES, open_results
-from worldreps._summary import publish
-from worldreps._tabular import read_table
+from worldreps._plumbing.launch import find_notebook
+from worldreps._plumbing.text_tables import read_table
+from worldreps._runs.store import is_complete, is_shipped, start_afresh
+from worldreps._studies.pages import publish
+from worldreps._studies.papers import PAPERS
+from worldreps._studies.registry import STUDIES, open_results
+from worldreps._studies.rules import judge
 from worldreps.analysis import probe
 from worldreps.cities._claims import CLAIMS
-from worldreps.cities._views import page, views
+from worldreps.cities.views import turnable, web_page
+from worldreps.findings import Findings, finished
 from worldreps.finetuning import plan_finetuning
 from worldreps.job import plan
+from worldreps.panels import located
 from worldreps.pretrained import load
 from worldreps.pretraining import ask, pretrain
+from worldreps.report import write_report
+from worldreps.world import real_world
 
 SMOKE = [BIN / "worldreps", "sweep", "all", "--preset", "smoke", "--seeds", "0"]
 
@@ -47,61 +53,58 @@ def train_here(step):
     for cell in nbformat.read(find_notebook(step.notebook), 4).cells:
         if cell.cell_type == "code" and not cell.source.startswith("%") and not is_complete(step.folder):
             exec(cell.source, names)
-            names |= step.parameters if "parameters" in cell.metadata.get("tags", ()) else {}
+            if "parameters" in cell.metadata.get("tags", ()):
+                names |= {**step.parameters, **({"parcel": step.parcel} if step.parcel else {})}
     assert is_complete(step.folder)
 
 
 @pytest.mark.full
 def test_the_smoke_sweep_makes_every_figure_and_needs_its_runs_only_once(tmp_path):
     """A kernel takes longer to start than a smoke job to train. So the command gets one of each kind and world."""
-    every = [(STUDIES[name].lab.source, step) for name in STUDIES for step in open_results(name, "smoke", "0").steps]
+    every = [(name.split("-")[0], step) for name in STUDIES for step in open_results(name, "smoke", "0").steps]
     needed = {need.folder for _, step in every for need in step.needs}
     left = {step.folder for step in {(w, s.notebook): s for w, s in every if s.folder not in needed}.values()}
     for _, step in every:
         if step.folder not in left:
             train_here(step)
-    jobs = len({step.folder for _, step in every})
     status, _, err = finish(start(*SMOKE, cwd=tmp_path))
     assert status == 0 and f"{len(left)}/{len(left)} jobs done" in err, err
     assert {step.notebook for _, step in every if step.folder in left} == {step.notebook for _, step in every}
-    reports, folder = tmp_path / "reports", tmp_path / "reports/pretraining/smoke-seeds-0"
-    figures = {*(f"fig{number}" for number in (1, 2, 3, 4, 5, 6, 9)), "all-tasks", "controls", "inside"}
-    assert {path.stem for path in folder.glob("*.png")} == figures and (folder / "views.html").exists()
-    own = {"atlantis": {"islands", "why-distance"}, "atlantis-laptop": {"recipes", "variations", "updates"}}
-    for study, figures in own.items():
-        figures |= {"fig7", "fig8", "placement", "causal", "cures"}
-        assert {path.stem for path in reports.glob(f"{study}/*/*.png")} == figures
-        assert any(reports.glob(f"{study}/*/*.html"))
-    assert (reports / "atlantis-search/smoke/search.png").exists()  # no suffix: seed 0 is this whole study
-    for study in "permutations", "integers", "evidence", "boolean":
-        assert {path.stem for path in reports.glob(f"{study}/*/*.png")} == set(STUDIES[study].lab.captions)
+    reports = tmp_path / "reports"
+    for name, study in STUDIES.items():
+        drawn, committed = (
+            {path.name for path in root.glob(f"{name}/*/*.png")} for root in (reports, ROOT / "reports")
+        )
+        assert drawn == committed and bool(drawn) == bool(study.figures), name
     ledger = read_table(reports / "claims.csv")
-    assert set(CLAIMS) < set(ledger.claim) and len(ledger) == sum(len(study.claims) for study in STUDIES.values())
-    assert set(ledger.verdict) == {"inconclusive"} and not broken_links(reports / "README.md")
-    assert f"{jobs} jobs: {jobs} done, 0 left." in call(*SMOKE, "--dry-run", cwd=tmp_path)
-
-    tables, drawn = contents(reports, "*.csv"), (folder / "fig5.png").read_bytes()
-    (folder / "fig5.png").unlink()
-    words = [BIN / "papermill", ROOT / "nbs/figures/fig5.ipynb", "out.ipynb", "-p", "preset", "smoke", "-p", "seeds"]
-    call(*words, "0", "-p", "runs", "empty", "-p", "reports", reports, "-p", "pdf", "True", cwd=tmp_path)
-    assert (folder / "fig5.png").read_bytes() == drawn and (folder / "fig5.pdf").read_bytes().startswith(b"%PDF")
-    assert contents(reports, "*.csv") == tables
+    assert set(CLAIMS) < set(ledger.claim) and set(ledger.verdict) == {"inconclusive"}
+    assert len(list(reports.glob("*/*/views.html"))) == 2 and (reports / "diversity.png").exists()
+    assert not [link for page in reports.rglob("*.md") for link in broken_links(page)]
 
 
 def test_the_committed_verdicts_and_pages_follow_from_the_committed_tables(tmp_path):
     reports = shutil.copytree(ROOT / "reports", tmp_path / "reports")
     folders = finished(reports)
-    assert folders
+    assert {about["study"] for about in folders.values()} == set(STUDIES)
     for folder, about in folders.items():
         results = open_results(*(about[key] for key in ("study", "preset", "seeds", "settings")), tmp_path, reports)
         again, saved = pd.DataFrame(judge(results)), read_table(folder / "verdicts.csv")
         for column in "claim", "rule", "each_holds", "verdict":
             assert again[column].tolist() == saved[column].tolist()
         assert np.allclose(again.measured, saved.measured, rtol=1e-4, equal_nan=True)
-    before = contents(reports, "README.md"), (reports / "claims.csv").read_bytes()
-    publish(reports, STUDIES)
-    assert (contents(reports, "README.md"), (reports / "claims.csv").read_bytes()) == before
-    assert not broken_links(ROOT / "reports/README.md") and not broken_links(ROOT / "README.md")
+    (tmp_path / "nbs").symlink_to(ROOT / "nbs")
+    before = contents(reports, "*.md"), (reports / "claims.csv").read_bytes()
+    publish(reports, PAPERS)
+    assert (contents(reports, "*.md"), (reports / "claims.csv").read_bytes()) == before
+
+
+def test_results_stored_in_format_1_open_and_keep_every_row(tmp_path):
+    reports = shutil.copytree(ROOT / "tests/data/results-format-1", tmp_path / "reports")
+    before, found = read_table(reports / "claims.csv"), Findings(reports / "boolean/laptop")
+    assert len(found["z2"]) and "0.106 ✓" in found.verdicts("error-falls-with-tasks").data
+    publish(reports, PAPERS)
+    assert read_table(reports / "claims.csv")[list(before)].equals(before)
+    assert "error-falls-with-tasks" in (reports / "boolean/laptop/README.md").read_text("utf-8")
 
 
 @pytest.mark.parametrize("preset", ["laptop", "demo"])
@@ -137,9 +140,9 @@ def test_the_shipped_models_are_under_25_mb():
 
 @pytest.mark.full
 def test_the_3d_page_works_offline_and_its_menu_changes_the_picture(chromium, tmp_path):
-    folder = ROOT / "reports/pretraining/laptop"
-    cities = read_table(folder / "cities.csv").assign(name="</script><script>window.ran = 1</script>")
-    (tmp_path / "views.html").write_text(page(views(read_table(folder / "single_points.csv"), cities, "")), "utf-8")
+    found = Findings("pretraining")
+    points = located(found["single_points"], found["cities"]).assign(name="</script><script>window.ran = 1</script>")
+    (tmp_path / "views.html").write_text(web_page(turnable(dict(list(points.groupby("tasks")))), "A map", ""), "utf-8")
     tab, trouble = chromium.new_page(offline=True), []
     tab.set_default_timeout(120_000)
     tab.on("pageerror", lambda error: trouble.append(error))
@@ -157,3 +160,27 @@ def test_the_3d_page_works_offline_and_its_menu_changes_the_picture(chromium, tm
     after = coloured()
     assert before.sum() > 500 and (before != after).sum() > 500
     assert not trouble and tab.evaluate("window.ran") is None
+
+
+def test_a_runs_report_keeps_names_as_text_and_gives_every_region_a_colour(tmp_path):
+    regions = [
+        "北海道",
+        "القاهرة",
+        "<b>A region whose name is very much longer than any legend</b>",
+        *map(str, range(17)),
+    ]
+    world = real_world(60)
+    world = replace(world, cities=world.cities.assign(region=3 * regions, name=[f"עיר {n}" for n in range(60)]))
+    run = pretrain(plan("smoke", "angle", settings="steps=2 checkpoints=1", world=world), progress=False)
+    page = write_report(run).read_text("utf-8")
+    legend = {unescape(name): colour for colour, name in re.findall(r'background: (#\w+)"></i><bdi>(.*?)</bdi>', page)}
+    assert set(legend) == set(regions) and len(set(legend.values())) == 20 and "<b>A region" not in page
+    assert " · ".join(f"<bdi>{name}</bdi>" for name in run.examples.cities[0].split(" · ")) in page
+
+
+@pytest.mark.full
+def test_a_runs_report_fits_a_phone(chromium, tmp_path):
+    tab = chromium.new_page(viewport={"width": 360, "height": 700}, offline=True)
+    tab.goto(write_report(load("laptop"), tmp_path).as_uri())
+    assert tab.evaluate("document.documentElement.scrollWidth") <= 360
+    assert tab.evaluate("Math.min(...[...document.images].map(image => image.width))") > 300

@@ -19,12 +19,23 @@ from sklearn.metrics import r2_score
 from sklearn.model_selection import GroupKFold, cross_val_predict
 from sklearn.neighbors import kneighbors_graph
 
-from worldreps.analysis import cka
+from worldreps.analysis import (
+    MEASURES,
+    answer_gradients,
+    bootstrap_interval,
+    cka,
+    intrinsic_dimension,
+    mutual_knn,
+    outside_subspace,
+    permutation_null,
+    probe_sites,
+    procrustes,
+    rbf_cka,
+    rsa,
+)
 from worldreps.errors import InputError
-from worldreps.inspection import answer_gradients, intrinsic_dimension, outside_subspace, probe_sites
 from worldreps.model import Architecture, Decoder
 from worldreps.qwen2 import to_qwen2
-from worldreps.similarity import MEASURES, bootstrap_interval, mutual_knn, permutation_null, procrustes, rbf_cka, rsa
 
 few = settings(max_examples=20)
 

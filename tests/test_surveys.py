@@ -12,13 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_tokens import FORMS, stream
 
-from worldreps._surveys import SURVEYS
 from worldreps.data import draw, held_out
 from worldreps.errors import InputError
 from worldreps.intervention import answers_if_moved, patch
 from worldreps.job import plan
 from worldreps.pretraining import ask, pretrain
 from worldreps.report import write_report
+from worldreps.task._surveys import SURVEYS
 from worldreps.tokens import BOS, EOS, PAD, UNKNOWN, make_tokenizer
 from worldreps.world import World
 

@@ -13,11 +13,11 @@ import pytest
 from processes import BIN, ROOT, alive, assert_they_end, finish, start, wait_for
 from test_training import arrays
 
-from worldreps._store import is_complete
-from worldreps._studies import open_results
-from worldreps._sweep import Step, run_steps
-from worldreps._sweeping import carry_through, dry_run
-from worldreps._workers import Seat, connect, seat, share
+from worldreps._plumbing.workers import Seat, connect, seat, share
+from worldreps._runs.store import is_complete
+from worldreps._studies.registry import open_results
+from worldreps._studies.steps import Step, run_steps
+from worldreps._studies.sweeping import carry_through, dry_run
 from worldreps.cities._steps import pretraining_step
 from worldreps.errors import RunFailed
 from worldreps.job import plan
@@ -99,7 +99,7 @@ def test_a_containers_quota_limits_the_threads():
 def test_a_sweep_gives_each_job_the_threads_that_the_user_asks_for(asked, threads, tmp_path, monkeypatch):
     given = []
     monkeypatch.setenv("OMP_NUM_THREADS", asked)
-    monkeypatch.setattr("worldreps._sweeping.run_steps", lambda *options: given.append(options[-1]) or [])
+    monkeypatch.setattr("worldreps._studies.sweeping.run_steps", lambda *options: given.append(options[-1]) or [])
     carry_through([open_results("pretraining-faithful", "smoke", 0, reports=tmp_path)], lambda _: [], 1, *[None] * 4)
     assert given == [threads]
 
@@ -116,11 +116,11 @@ def test_a_local_cluster_listens_on_loopback_alone_and_leaves_our_environment(mo
 
 
 def test_a_dry_run_lists_what_is_done_and_makes_nothing(tmp_path):
-    steps = open_results("pretraining-no-curriculum", "smoke", 0, runs=tmp_path).steps
+    steps = open_results("pretraining-singles", "smoke", 0, runs=tmp_path).steps[:2]
     steps[0].folder.mkdir()
     (steps[0].folder / "complete").touch()
     done, left, count, estimate = dry_run(steps, workers=2, force=False).splitlines()
-    assert done.startswith("done  smoke-angle-seed0") and left.startswith("left  smoke-crossing-seed0")
+    assert done.startswith("done  smoke-distance-seed0") and left.startswith("left  smoke-area-seed0")
     assert count == "2 jobs: 1 done, 1 left." and estimate.startswith("Estimate: about")
     assert list(tmp_path.iterdir()) == [steps[0].folder]
 
@@ -145,7 +145,7 @@ def test_a_worker_killed_in_mid_run_loses_nothing_even_in_a_forced_sweep(cluster
 @pytest.mark.full
 @pytest.mark.parametrize(("how", "status"), [("SIGINT", 130), ("SIGKILL", -9)])
 def test_a_stopped_sweep_leaves_nothing_training(tmp_path, how, status):
-    words = ["sweep", "pretraining-no-curriculum", "--preset", "smoke", "--seeds", "0", "--workers", "1"]
+    words = ["sweep", "pretraining-faithful", "--preset", "smoke", "--seeds", "0", "--workers", "1"]
     process = start(BIN / "worldreps", *words, "--set", "steps=1000000", cwd=tmp_path, start_new_session=True)
     wait_for(lambda: any(tmp_path.glob("runs/*/resume.safetensors")), process)
     family = psutil.Process(process.pid).children(True)
@@ -158,23 +158,23 @@ def test_a_stopped_sweep_leaves_nothing_training(tmp_path, how, status):
 
 @pytest.mark.full
 def test_the_command_names_each_failed_job_and_exits_with_1(tmp_path):
-    words = ["sweep", "pretraining-no-curriculum", "--preset", "smoke", "--seeds", "0", "--set", "lr=1e12"]
+    words = ["sweep", "pretraining-faithful", "--preset", "smoke", "--seeds", "0", "--set", "lr=1e12"]
     status, _, err = finish(start(BIN / "worldreps", *words, cwd=tmp_path))
-    assert status == 1 and "Traceback" not in err and "0/2 jobs done, 2 failed" in err
-    assert "- smoke-crossing-seed0" in err and "(pretrain.ipynb): Training stopped" in err and "failed.ipynb" in err
-    assert "To make them: worldreps sweep pretraining-no-curriculum --preset smoke --seeds 0 --set lr=" in err
+    assert status == 1 and "Traceback" not in err and "0/1 jobs done, 1 failed" in err
+    assert "- smoke-all-seed0" in err and "(pretrain.ipynb): Training stopped" in err and "failed.ipynb" in err
+    assert "To make them: worldreps sweep pretraining-faithful --preset smoke --seeds 0 --set lr=" in err
     assert not (tmp_path / "reports/claims.csv").exists()
 
 
 def test_a_sweep_whose_jobs_fail_leaves_its_saved_results_alone(tmp_path, monkeypatch):
     reports = shutil.copytree(ROOT / "reports/boolean", tmp_path / "reports/boolean").parent
     before = {path: path.read_bytes() for path in reports.rglob("*.*")}
-    monkeypatch.setattr("worldreps._sweeping.run_steps", lambda *given: ["It broke."])
+    monkeypatch.setattr("worldreps._studies.sweeping.run_steps", lambda *given: ["It broke."])
     with pytest.raises(RunFailed, match="It broke"):
         sweep("boolean", reports=reports)
     assert {path: path.read_bytes() for path in reports.rglob("*.*")} == before
 
 
 def test_a_worker_needs_no_torch():
-    code = "import sys, worldreps._sweep; sys.exit('torch' in sys.modules)"
+    code = "import sys, worldreps._studies.steps; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

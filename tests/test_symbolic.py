@@ -7,8 +7,8 @@ import pytest
 import torch
 from processes import ROOT
 
-from worldreps._store import run_folder
-from worldreps._studies import open_all
+from worldreps._runs.store import run_folder
+from worldreps._studies.registry import open_all
 from worldreps.errors import InputError
 from worldreps.integers.world import INTEGERS
 from worldreps.permutations.world import PERMUTATIONS

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from worldreps._batches import Batches, to_batch
+from worldreps._runs.batches import Batches, to_batch
 from worldreps.data import draw, held_out
 from worldreps.errors import InputError
 from worldreps.job import plan

@@ -9,15 +9,15 @@ import numpy as np
 import pytest
 import torch
 
-from worldreps import _store
-from worldreps._loss import plain_loss
-from worldreps._store import run_folder
+from worldreps._runs import store as _store
+from worldreps._runs.store import run_folder
 from worldreps.errors import InputError, TrainingDiverged
 from worldreps.job import plan
 from worldreps.pretraining import Experiment, ask, pretrain
 from worldreps.store import Run
 from worldreps.task import TASKS
 from worldreps.training import Stepper
+from worldreps.training._loss import plain_loss
 from worldreps.world import World
 
 QUICK = {"steps": 24, "checkpoints": 3, "test_rows": 4}
@@ -79,13 +79,13 @@ def test_no_two_compared_models_start_alike():
 
 
 def test_runs_of_the_released_commit_keep_their_names():
-    from worldreps.evidence.runs import _EVIDENCE
+    from worldreps.evidence.runs import EVIDENCE
     from worldreps.finetuning import plan_finetuning
     from worldreps.symbolic import runs
 
     symbolic = runs.plan(runs.get_world("integers"), "laptop", "add")
     jobs = [plan("laptop"), plan("demo", "angle", 1), plan_finetuning(plan("laptop"), "distance")]
-    jobs += [_EVIDENCE.plan(), symbolic, runs.plan_lessons(symbolic, "successor")]
+    jobs += [EVIDENCE.plan(), symbolic, runs.plan_lessons(symbolic, "successor")]
     assert [job.name for job in jobs] == [
         "laptop-all-seed0-cd765de8a0",
         "demo-angle-seed1-eaa4c6431a",

@@ -13,10 +13,9 @@ from openpyxl import Workbook
 from scipy.spatial.distance import pdist
 from sklearn.metrics.pairwise import haversine_distances
 
-from worldreps import _sheets
-from worldreps._places import read_places
 from worldreps.errors import InputError
-from worldreps.world import World, add_atlantis, read_world, real_world
+from worldreps.world import World, _sheets, add_atlantis, read_world, real_world
+from worldreps.world._places import read_places
 
 CLEAN = "name,lat,lon\nKöln,50.93,6.95\nNan,18.78,100.78\nNA,-22.56,17.08\nQuito,-0.23,-78.52\n"
 ROWS = [["name", "lat", "lon"], *([n, float(a), float(b)] for n, a, b in csv.reader(CLEAN.splitlines()[1:]))]

@@ -1,0 +1,80 @@
+"""The figure notebooks: public names, a stored picture, text fit to print, and no overwriting."""
+
+import ast
+import shutil
+import sys
+
+import matplotlib
+import nbformat
+import pytest
+from matplotlib.text import Text
+from PIL import Image
+from processes import BIN, ROOT, call
+
+from worldreps import findings
+
+FIGURES = sorted(ROOT.glob("nbs/figures/[0-9]*/*.ipynb"))
+every_notebook = pytest.mark.parametrize("path", FIGURES, ids=lambda path: path.stem)
+
+
+def code_cells(path):
+    return [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+
+
+def run_here(path, **parameters):
+    names = {}
+    for cell in code_cells(path):
+        exec(cell.source, names)
+        names |= parameters if cell.metadata.get("tags") else {}
+
+
+@every_notebook
+def test_a_figure_notebook_uses_public_names_and_opens_with_its_pictures(path):
+    cells = code_cells(path)
+    imports = [node for cell in cells for node in ast.walk(ast.parse(cell.source)) if isinstance(node, ast.ImportFrom)]
+    assert not [node.module for node in imports if "._" in node.module or any(n.name[0] == "_" for n in node.names)]
+    assert any(cell.outputs for cell in cells)
+    for cell in cells:
+        assert ("show(figure" in cell.source) == any("image/png" in output.get("data", ()) for output in cell.outputs)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "path", [path for path in FIGURES if "three_dimensions" not in path.name], ids=lambda path: path.stem
+)
+def test_no_text_is_under_6_points_when_printed_6_and_a_half_inches_wide(path, tmp_path, monkeypatch):
+    smallest, render = [], findings.render
+
+    def measured(figure, *options):
+        files = render(figure, *options)
+        texts = [text for text in figure.findobj(Text) if text.get_visible() and text.get_text().strip()]
+        inches = max(figure.get_tightbbox().width, figure.get_figwidth())
+        smallest.append(min(text.get_fontsize() for text in texts) * 6.5 / inches)
+        return files
+
+    monkeypatch.setattr(findings, "render", measured)
+    run_here(path)
+    assert smallest and min(smallest) >= 6
+
+
+def test_a_figure_follows_the_users_settings_and_is_saved_only_where_asked(tmp_path):
+    folder = shutil.copytree(ROOT / "reports/atlantis-laptop/laptop", tmp_path / "results")
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    with matplotlib.rc_context({"savefig.dpi": 40, "figure.facecolor": "ivory"}):
+        run_here(ROOT / "nbs/figures/2_atlantis/07_steering.ipynb", study=folder, out=tmp_path / "mine")
+    with Image.open(tmp_path / "mine/causal.png") as picture:
+        assert picture.width < 9.1 * 40 and picture.getpixel((0, picture.height - 1))[:3] == (255, 255, 240)
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_drawing_a_figure_needs_no_torch_dask_or_sympy():
+    imports = {line for path in FIGURES for line in code_cells(path)[0].source.split("\n\n")}
+    code = "\n".join([*imports, "import sys; print(*{'torch', 'dask', 'sympy', 'sklearn'} & sys.modules.keys())"])
+    assert call(sys.executable, "-c", code).strip() == ""
+
+
+@pytest.mark.full
+def test_plain_papermill_redraws_a_figure_with_no_runs(tmp_path):
+    words = [BIN / "papermill", ROOT / "nbs/figures/2_atlantis/02_transfer.ipynb", "out.ipynb", "-p", "out", "mine"]
+    call(*words, "-p", "pdf", "True", cwd=tmp_path)
+    assert (tmp_path / "mine/fig7.pdf").read_bytes().startswith(b"%PDF") and (tmp_path / "mine/fig7.png").exists()

@@ -1,0 +1,45 @@
+"""The plan of the package: what may import what."""
+
+import ast
+import re
+import sys
+from graphlib import TopologicalSorter
+from importlib.util import resolve_name
+
+from processes import ROOT, call
+
+FILES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in ROOT.glob("worldreps/**/*.py")
+}
+SOURCES = {name: path.read_text("utf-8") for name, path in FILES.items()}
+FOLDERS = {name: found[1] for name, text in SOURCES.items() if (found := re.search(r"edit: \S*nbs/api/(\w+)/", text))}
+
+
+def imports(name):
+    """Each name that a module imports from the package, with the module that it comes from."""
+    package = name if FILES[name].name == "__init__.py" else name.rpartition(".")[0]
+    for node in ast.walk(ast.parse(SOURCES[name])):
+        if isinstance(node, ast.ImportFrom):
+            source = resolve_name("." * node.level + (node.module or ""), package)
+            for alias in node.names if source.startswith("worldreps") else ():
+                yield (f"{source}.{alias.name}", "") if f"{source}.{alias.name}" in FILES else (source, alias.name)
+
+
+def test_no_private_name_crosses_modules():
+    assert [(name, *found) for name in FOLDERS for found in imports(name) if found[1].startswith("_")] == []
+
+
+def test_there_is_no_cycle():
+    graph = {name: {source for source, _ in imports(name)} for name in FOLDERS}
+    assert len(list(TopologicalSorter(graph).static_order())) > 100
+
+
+def test_a_folder_imports_only_from_those_above_it_and_from_the_appendix():
+    pairs = {(name, source) for name in FOLDERS for source, _ in imports(name) if FOLDERS[source] != "9_appendix"}
+    assert [(name, source) for name, source in pairs if FOLDERS[source] > FOLDERS[name]] == []
+
+
+def test_a_study_imports_no_other_worlds_code():
+    code = "import sys; from worldreps.study import STUDIES; STUDIES['atlantis']; print(*sys.modules)"
+    assert not {"sympy", "torch", "worldreps.evidence"} & set(call(sys.executable, "-c", code).split())
