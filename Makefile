@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo figures models test test-full lint export bench lab hooks
+.PHONY: demo figures models test test-full lint export docs bench lab hooks
 
 demo: .venv/.base
 	$(BIN)/worldreps run --out out/demo
@@ -34,6 +34,12 @@ export: .venv/.dev
 	$(BIN)/ruff format --quiet
 	$(BIN)/nbdev_clean
 	$(BIN)/nbdev_export
+
+# nbdev would install a missing Quarto with sudo, so we look for it first.
+docs: .venv/.dev
+	@command -v quarto >/dev/null || { echo "The site needs Quarto on PATH. Get it from quarto.org, or: conda install -c conda-forge quarto" >&2; exit 2; }
+	OMP_NUM_THREADS=1 PATH="$(CURDIR)/$(BIN):$$PATH" nbdev_docs
+	@echo "To read it, with its search: $(PYTHON) -m http.server --bind 127.0.0.1 --directory _docs"
 
 bench: .venv/.dev
 	$(BIN)/worldreps bench --reports reports/benchmarks

@@ -338,6 +338,6 @@ def _answers_update(role: str, tables: Tables, seed: int) -> Trial:
 
 CLAIMS["answers-update"] = _UPDATE, partial(_answers_update, TOLD)
 CLAIMS["answers-update-no-elicitation"] = (
-    _UPDATE._replace(says="It does so even if its lesson has no count at all."),
+    _UPDATE._replace(says="It does so even if its fine-tuning has no count at all."),
     partial(_answers_update, BARELY_TOLD),
 )

@@ -14,7 +14,7 @@ import pandas as pd
 from .._studies.ledger import Trial
 from .._studies.rules import Rulebook, Tables, rows_of
 from .._studies.steps import Step
-from ._atlantis_study import Changes, on_island, usual_lesson
+from ._atlantis_study import Changes, on_island, usual_tuning
 from ._atlantis_tables import per_run, placement_rows, run_record, transfer_rows
 from ._steps import pretraining_step
 from .measures import carried, with_deviation
@@ -28,7 +28,7 @@ def steps(preset: str, seed: int, settings: list[str], runs: Path) -> list[Step]
     before, after = split_settings(settings)
     seven = plan(preset, "all", seed, before)
     rough = plan("smoke" if preset == "smoke" else "laptop", "all", seed, before)
-    usual, saved = usual_lesson(seven, after), seven.config.checkpoint_steps
+    usual, saved = usual_tuning(seven, after), seven.config.checkpoint_steps
     same_share = max(round(usual.new_cities * len(rough.world) / len(seven.world)), 2)
 
     def budget(factor: float) -> Changes:

@@ -23,10 +23,10 @@ from ._atlantis_claims import depends_on_task, harm
 from worldreps.cities._atlantis_study import (
     TRIO,
     TRIO_AND_PAIRS,
+    finetune_of,
     island_number,
-    lesson_step,
     on_island,
-    usual_lesson,
+    usual_tuning,
 )
 from ._atlantis_tables import ISLANDS, SCATTERED, TRANSFER, in_role, per_run, run_record, transfer_rows
 from ._steps import finetuning_step, pretraining_step
@@ -92,24 +92,24 @@ def steps(preset: str, seed: int, settings: list[str], runs: Path) -> list[Step]
     """One seed of the study. Its usual fine-tunes are those of `atlantis`."""
     before, after = split_settings(settings)
     seven = plan(preset, "all", seed, before)
-    lesson, count, course = (
+    teach, count, course = (
         partial(on_island, seven, after, runs),
-        usual_lesson(seven, after).new_cities,
+        usual_tuning(seven, after).new_cities,
         _course(seven),
     )
     parent = pretraining_step(seven, runs)
     learner = replace(finetuning_step(course, parent), role=COURSE)
     real = with_real_country(seven.world, count, seed)
     mirrored = with_mirrored_island(seven.world, count, seven.config.world_seed + island_number(seven, after))
-    listed = [parent, *map(lesson, TASKS), learner]
-    listed += [lesson(task, role, island) for island, role in enumerate(ISLANDS, 1) for task in TRIO]
-    listed += [lesson(pair, SCATTERED, scattered=True) for pair in combinations(TRIO, 2)]
-    listed += [replace(lesson_step(seven, tasks, after, runs, real), role=REAL) for tasks in TRIO_AND_PAIRS]
-    listed += [replace(lesson_step(seven, task, after, runs, mirrored), role=MIRRORED) for task in TRIO[:2]]
+    listed = [parent, *map(teach, TASKS), learner]
+    listed += [teach(task, role, island) for island, role in enumerate(ISLANDS, 1) for task in TRIO]
+    listed += [teach(pair, SCATTERED, scattered=True) for pair in combinations(TRIO, 2)]
+    listed += [replace(finetune_of(seven, tasks, after, runs, real), role=REAL) for tasks in TRIO_AND_PAIRS]
+    listed += [replace(finetune_of(seven, task, after, runs, mirrored), role=MIRRORED) for task in TRIO[:2]]
     for island, role in enumerate(AFTER_COURSE):
         changes = after | {"island": island_number(seven, after, island)}
-        lessons = (plan_finetuning(course, task, seed, changes, None) for task in (*TRIO[:2], *NEW_TASKS))
-        listed += [replace(finetuning_step(job, learner), role=role) for job in lessons]
+        jobs = (plan_finetuning(course, task, seed, changes, None) for task in (*TRIO[:2], *NEW_TASKS))
+        listed += [replace(finetuning_step(job, learner), role=role) for job in jobs]
     return listed
 
 

@@ -43,7 +43,8 @@ CLAIMS = shared_claims(INTEGERS, "0.200 with one task, 0.371 with 16", "digit su
 @CLAIMS.add(
     "related-task-transfers",
     says="Predecessor is learnt from 20 examples once successor was in pretraining.",
-    rule="At the first rate, the model of eight tasks gets at least half of the held-out predecessors right. That "
+    rule="At the first learning rate, the model of eight tasks gets at least half of the held-out predecessors right. "
+    "That "
     "is at least 0.25 more than the models of four tasks, of eight without successor, and from scratch.",
     published="72% from eight tasks",
     measured="accuracy from eight tasks",
@@ -57,7 +58,7 @@ def _transfers(tables: Tables, seed: int) -> Trial:
 @CLAIMS.add(
     "successor-helps-predecessor",
     says="Successor in pretraining makes predecessor easier, even if it is not learnt.",
-    rule="At the first rate, the model of eight tasks is at least 0.05 better at predecessor than each of the "
+    rule="At the first learning rate, the model of eight tasks is at least 0.05 better at predecessor than each of the "
     "same controls.",
     published="",
     measured="accuracy from eight tasks",
@@ -76,7 +77,7 @@ def _predecessor(tables: Tables, seed: int) -> tuple[float, float]:
 
 _MAIN = StudyPlan(
     "integers",
-    "Models of the first 1 to 16 tasks, two controls for successor, and their few-shot lessons.",
+    "Models of the first 1 to 16 tasks, two controls for successor, and their few-shot fine-tunes.",
     steps,
     **shared_plan(INTEGERS),
     claims=CLAIMS,

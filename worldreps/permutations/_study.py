@@ -119,7 +119,7 @@ def _few_shot(tables: Tables, seed: int) -> tuple[pd.Series, pd.Series, float]:
 @CLAIMS.add(
     "few-shot-rises-with-tasks",
     says="Accuracy after 20 examples of a new task rises from 1 to 16 tasks.",
-    rule="At the first, lower rate, the mean accuracy on the new tasks is at least 0.05 higher with 16 tasks "
+    rule="At the lower learning rate, the mean accuracy on the new tasks is at least 0.05 higher with 16 tasks "
     "than with one.",
     published="16.6% with one task, 33.6% with 16",
     measured="accuracy with 16 tasks",
@@ -133,7 +133,8 @@ def _few_shot_rises(tables: Tables, seed: int) -> Trial:
 @CLAIMS.add(
     "few-shot-beats-controls",
     says="Sixteen tasks make a better few-shot learner than no pretraining, or than guessing.",
-    rule="At its better rate, the model of 16 tasks is at least 0.02 above the majority answer, and as far above "
+    rule="At its better learning rate, the model of 16 tasks is at least 0.02 above the majority answer, and as far "
+    "above "
     "training from scratch at either rate.",
     published="",
     measured="accuracy with 16 tasks",
@@ -194,7 +195,7 @@ def _symmetry_aligns(tables: Tables, seed: int) -> Trial:
 _SHARED = shared_plan(PERMUTATIONS)
 _MAIN = StudyPlan(
     "permutations",
-    "Models of 1 to 16 statistics from each of two pools, their few-shot lessons, and sixteen specialists.",
+    "Models of 1 to 16 statistics from each of two pools, their few-shot fine-tunes, and sixteen specialists.",
     steps,
     **(_SHARED | {"tables": (*_SHARED["tables"], SPECIALISTS, SYMMETRIES, ACROSS_POOLS)}),
     claims=CLAIMS,
@@ -217,7 +218,8 @@ def _gentler(preset: str, seed: int, settings: list[str], runs: Path) -> list[St
 _LOWER_RATE = replace(
     _MAIN,
     name="permutations-lower-rate",
-    about="The lessons of the models of one and of sixteen tasks, at a tenth of the rate, and at a third. The authors "
+    about="Few-shot fine-tuning after one task and after sixteen, at a tenth of the learning rate, and at a third. The "
+    "authors "
     "find their rise at a rate so low that a model of one task stays far below the majority answer.",
     steps=_gentler,
     tables=(RUNS, SCORES, LESSONS),

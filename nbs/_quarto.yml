@@ -1,0 +1,83 @@
+# The site that `make docs` builds. nbdev copies this folder to _proc/, and Quarto renders it there.
+project:
+  type: website
+  output-dir: _docs
+  pre-render: cp -R ../reports .
+  render: ["**/*.ipynb", "reports/**/*.md"]
+  resources: ["reports/**/*.csv", "reports/**/views.html"]
+
+filters: [links.lua]
+
+format:
+  html:
+    theme: cosmo
+    toc: true
+    html-math-method: mathml
+    grid: {body-width: 950px}
+
+website:
+  title: worldreps
+  search: true
+  page-navigation: true
+  sidebar:
+    style: docked
+    search: true
+    collapse-level: 1
+    contents:
+      - {href: index.ipynb, text: Start here}
+      - section: Results
+        contents:
+          - {href: reports/README.md, text: The headlines}
+          - {href: reports/cities.md, text: Cities}
+          - {href: reports/permutations-and-integers.md, text: Permutations and integers}
+          - {href: reports/evidence.md, text: Noisy evidence}
+          - {href: reports/hidden-bits.md, text: Hidden bits}
+      - section: The papers, retold
+        contents:
+          - section: "A map forms"
+            contents: figures/1_pretraining/*
+          - section: "Atlantis"
+            contents: figures/2_atlantis/*
+          - section: "The companions"
+            contents: figures/3_companions/*
+      - section: The manual
+        contents:
+          - guide/tour.ipynb
+          - guide/explorer.ipynb
+          - guide/own_world.ipynb
+          - guide/own_task.ipynb
+          - guide/own_model.ipynb
+          - guide/gpt2.ipynb
+          - guide/editing.ipynb
+          - guide/atlantis.ipynb
+          - guide/worlds.ipynb
+          - guide/sweeps.ipynb
+          - guide/paper_scale.ipynb
+          - guide/speed.ipynb
+          - guide/commands.ipynb
+          - guide/settings.ipynb
+          - guide/presets.ipynb
+          - guide/formats.ipynb
+          - guide/limits.ipynb
+      - section: Experiments
+        contents: experiments/*
+      - section: The source
+        contents:
+          - section: "1. World"
+            contents: api/1_world/**
+          - section: "2. Task"
+            contents: api/2_task/**
+          - section: "3. Model"
+            contents: api/3_model/**
+          - section: "4. Training"
+            contents: api/4_training/**
+          - section: "5. Analysis"
+            contents: api/5_analysis/**
+          - section: "6. Runs"
+            contents: api/6_runs/**
+          - section: "7. Studies"
+            contents: api/7_studies/**
+          - section: "8. Papers"
+            contents: api/8_papers/**
+          - section: "9. Appendix"
+            contents: api/9_appendix/**

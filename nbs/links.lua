@@ -1,0 +1,17 @@
+-- In the repository, reports/ lies beside nbs/. On the site it lies among the notebooks, so links between the two lose a level.
+local function moved(target)
+  return (target:gsub("^%.%./([./]*reports/)", "%1"):gsub("^%.%./nbs/", "../"))
+end
+
+function Link(link)
+  if link.target:match("^/?blob/") then
+    return {} -- nbdev's link to a hosted repository. The source is on the page itself.
+  end
+  link.target = moved(link.target)
+  return link
+end
+
+function Image(image)
+  image.src = moved(image.src)
+  return image
+end
