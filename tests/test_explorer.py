@@ -72,7 +72,7 @@ def test_two_runs_are_compared_on_the_cities_that_they_share():
 
 def test_atlantis_is_shown_where_the_model_has_it_and_where_it_is():
     (explorer, c), run = opened("atlantis-angle", "laptop"), load("atlantis-angle")
-    c.atlantis.value = True
+    assert "rings" in c.legend.value
     assert np.allclose(drawn(explorer), run.decoded()) and np.allclose(drawn(explorer, "island"), run.world.xy[200:])
     taught, untaught = (np.abs(drawn(explorer, side=side) - run.world.xy)[200:].mean() for side in (0, 1))
     assert taught < untaught and "over 240" in c.likeness.value
@@ -89,10 +89,11 @@ def test_a_stored_run_opens_with_its_own_names_and_tasks_and_a_damaged_one_says_
         explorer, c = opened("laptop", tasks=tasks)
         c.run.value, c.task.value = run.folder.name, "east"
         c.cities[0].value, c.cities[1].value = names[:2]
-        assert f"the truth is {truth}" in title(c) and f"Twin ({run.world.label(3)})" in c.cities[0].options
-    assert "<script>" in explorer.canvas.traces["model", 0].text  # painted, when flat, and never read as markup
+        assert f"the truth is {truth}" in title(c) and "Twin (<i>1)" in c.cities[0].options
     c.solid.value = True
-    shown = json.dumps([[trace.text for trace in c.figure.data], c.legend.value, c.answer.value])
+    labels = [label["text"] for label in c.picture.figure["layout"]["scene"]["annotations"]]
+    assert labels == ["&lt;script&gt;", "&#36;x&#36;"]
+    shown = json.dumps([c.picture.figure, c.legend.value, c.answer.value])
     assert "&lt;script&gt;" in shown and not any(text in shown for text in ("<script", "$x$", "<i>"))
     c.task.value = "count"
     assert "circlecount(c_" in c.answer.value
@@ -101,6 +102,32 @@ def test_a_stored_run_opens_with_its_own_names_and_tasks_and_a_damaged_one_says_
     assert "damaged" in title(c)
     with pytest.raises(InputError, match="Did you mean 'laptop'"):
         opened("labtop")
+
+
+def test_a_shipped_model_answers_only_at_the_step_that_is_shown():
+    explorer, c = opened("faithful-angle", "faithful-distance")
+    c.cities[0].value, c.cities[1].value = "Atlantis 1", load("faithful").world.cities["name"][0]
+    c.task.value = "distance"
+    islands = {}
+    for checkpoint, answers in [(10, True), (0, False), (4, False)]:
+        c.training.value = checkpoint
+        assert f"step {100 * checkpoint:,}," in title(c) and ("the model says" in title(c)) == answers
+        assert ("cannot answer" in c.answer.value) != answers
+        islands[checkpoint] = np.abs(drawn(explorer)[450:] - drawn(explorer, "island")).mean()
+    assert islands[10] < islands[0] / 2
+
+
+def test_a_city_is_found_without_case_or_accents_and_a_near_miss_names_its_region():
+    explorer, c = opened("demo")
+    for typed, said in [
+        ("sao paulo", "Pick 2"),
+        ("Lodz", "Pick 2"),
+        ("london (western europe)", "Pick 2"),
+        ("tokio", "Did you mean Tokyo (Japan)"),
+        ("London", "Did you mean London (Western Europe) or London (North America)?"),
+    ]:
+        c.cities[0].value = typed
+        assert said in c.answer.value, typed
 
 
 def test_a_world_that_is_all_atlantis_is_shown():
@@ -138,6 +165,8 @@ def test_in_jupyterlab_each_control_changes_the_picture(chromium, lab):
     tab.goto(lab)
     expect(tab.locator("#jp-main-statusbar")).to_contain_text("| Idle")
     tab.locator(".jp-CodeCell .cm-content").click()
+    browser = tab.context.new_cdp_session(tab)
+    browser.send("Emulation.setCPUThrottlingRate", {"rate": 4})  # so that the figure arrives before plotly has loaded
     tab.keyboard.press("Control+Enter")
     plot = tab.locator(".js-plotly-plot")
     expect(plot).to_contain_text("step 3,500, layer 3")
@@ -161,7 +190,9 @@ def test_in_jupyterlab_each_control_changes_the_picture(chromium, lab):
             label=label
         )
 
+    browser.send("Emulation.setCPUThrottlingRate", {"rate": 1})
     changes()
+    wide = np.ptp(np.nonzero(last)[1])
     ys, xs = np.nonzero(last[100:-60, 80:])
     box, middle = plot.bounding_box(), len(ys) // 2
     tab.mouse.move(box["x"] + 80 + int(xs[middle]), box["y"] + 100 + int(ys[middle]), steps=5)
@@ -188,14 +219,25 @@ def test_in_jupyterlab_each_control_changes_the_picture(chromium, lab):
     changes()
     tab.get_by_label("3D").uncheck()
     choose("view", "the map, by a probe")
+    choose("layer", "3")
+    changes("layer 3: held-out")
+    assert np.ptp(np.nonzero(last)[1]) == pytest.approx(wide, rel=0.02)
+    tab.set_viewport_size({"width": 1000, "height": 1300})
+    changes()
+    assert 0.4 * wide < np.ptp(np.nonzero(last)[1]) < 0.8 * wide
     choose("run", "atlantis-angle")
     choose("beside", "atlantis-distance")
     changes("atlantis-distance")
-    expect(tab.locator(".widget-html", has_text="CKA")).to_contain_text("over 200 common cities")
-    tab.get_by_label("Atlantis", exact=True).check()
+    expect(tab.locator(".widget-html", has_text="CKA")).to_contain_text("over 240 common cities")
+    tab.get_by_label("Atlantis", exact=True).uncheck()
     changes(least=100)
     for number, name in enumerate(["Atlantis 1", load("laptop").world.cities["name"][0]], 1):
         tab.get_by_placeholder(f"city {number}", exact=True).fill(name)
     expect(plot).to_contain_text("distance: the model says")
+    with tab.expect_response(lambda response: response.request.method == "PUT" and "contents" in response.url):
+        tab.keyboard.press("Control+s")
+    tab.reload()
+    expect(plot).to_contain_text("atlantis-distance")
+    expect(plot.locator(".annotation-text", has_text="Atlantis 1")).to_have_count(2)
     assert all(url.startswith(lab.partition("/lab/")[0]) for url in trouble)
     assert not tab.locator(".jp-OutputArea [data-mime-type='application/vnd.jupyter.stderr']").count()

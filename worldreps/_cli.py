@@ -117,6 +117,12 @@ def sweep(
     preset: Annotated[str | None, typer.Option(metavar="P", help="[default: the study's own, usually laptop]")] = None,
     seeds: Annotated[str | None, typer.Option(metavar="0,1,2", help="[default: the study's own]")] = None,
     changes: Changes = None,
+    tasks: Annotated[
+        list[str] | None, typer.Option(metavar="A,B", help="Make a new study of these. Repeat it for more.")
+    ] = None,
+    vary: Annotated[
+        list[str] | None, typer.Option(metavar="FIELD=X,Y", help="Train each of these values. Repeat it for a grid.")
+    ] = None,
     workers: Annotated[
         int | None, typer.Option(metavar="N", help="Jobs at once on this machine.  [default: one a core, or a GPU]")
     ] = None,
@@ -137,6 +143,11 @@ def sweep(
         preset,
         seeds,
         settings,
+        tasks=tasks or (),
+        vary={
+            name: values.split(",") if values else []
+            for name, _, values in (each.partition("=") for each in vary or ())
+        },
         workers=workers,
         scheduler=scheduler,
         runs=runs,
@@ -194,7 +205,10 @@ def show_runs(
     if csv:
         guarded(table).to_csv(sys.stdout, index=False, lineterminator="\n")
     elif len(table):
-        shown = table[["name", "state", "kind", "code", "steps", "probe_r2", "seconds", "megabytes", "modified"]]
+        varying = table.loc[:, "code":].columns[1:]
+        shown = table[
+            ["name", "state", "kind", "code", "steps", *varying, "probe_r2", "seconds", "megabytes", "modified"]
+        ]
         shown = shown.round({"probe_r2": 3, "seconds": 1, "megabytes": 1}).astype(object).where(shown.notna(), "")
         print(shown.to_string(index=False))
     say(f"{counted(len(table), 'run')} in {store_folder(runs)}, {table.megabytes.sum():,.1f} MB.")

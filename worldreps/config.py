@@ -17,6 +17,7 @@ from .errors import InputError, check_name
 # %% ../nbs/api/4_training/1_settings.ipynb #209fa13c
 HARDWARE = {"device", "tree", "compile"}  # these change the speed, and the result only by rounding
 _OPTIONAL = {"prompt_from", "island", "read_under", "from_step"}  # at their defaults, not part of a run's name
+_OPTIONAL |= {"positions", "norm", "feed_forward"}
 
 
 def check_heads(width: int, heads: int) -> None:
@@ -105,6 +106,9 @@ class Config(Recipe):
     width: int = Field(128, ge=2, le=8192, description="of the residual stream")
     heads: int = Field(4, ge=1, description="attention heads")
     mlp: int = Field(512, ge=1, le=65_536, description="hidden units in each MLP")
+    positions: Literal["rotary", "learned", "none"] = Field("rotary", description="how a token knows its place")
+    norm: Literal["rms", "layer"] = Field("rms", description="RMSNorm or LayerNorm")
+    feed_forward: Literal["swiglu", "plain"] = Field("swiglu", description="plain is two layers with a GELU between")
     rope_base: float = Field(10_000.0, ge=1, description="of the rotary positions")
     init_sd: float = Field(0.1, gt=0, description="of the initial matrices")
 

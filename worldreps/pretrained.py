@@ -24,23 +24,28 @@ SHIPPED = {  # the checkpoints whose weights are shipped
     "demo": (0, 1, 3, 10),
     "atlantis-angle": (1,),
     "atlantis-distance": (1,),
+    "faithful-angle": (10,),
+    "faithful-distance": (10,),
     "faithful": (0, 2, 3, 10, 20),
     "faithful-1": (0, 10, 20),
     "faithful-2": (0, 10, 20),
 }
 
 
+_PARENTS = "faithful", "faithful-1", "faithful-2"
+
+
 def _folder(name: str) -> Path:
     """A faithful parent keeps its run's own name, by which the store finds it."""
-    preset, _, seed = name.partition("-")
-    found = sorted(shipped("models").glob(f"faithful-all-seed{seed or 0}-*")) if preset == "faithful" else []
+    found = sorted(shipped("models").glob(f"faithful-all-seed{_PARENTS.index(name)}-*")) if name in _PARENTS else []
     return found[0] if found else shipped("models") / name
 
 
 def load(name: str | Path = "laptop", runs: str | Path | None = None) -> Run:
     """A run, by its name or folder, or a shipped model.
 
-    Those are "laptop", "demo", "atlantis-angle", "atlantis-distance", "faithful", "faithful-1" and "faithful-2".
+    The parents are "demo", "laptop", "faithful", "faithful-1" and "faithful-2". The fine-tunes of "laptop" are
+    "atlantis-angle" and "atlantis-distance", and those of "faithful" are "faithful-angle" and "faithful-distance".
     """
     if name not in SHIPPED:
         for folder in store_folder(runs) / name, Path(name).expanduser():
@@ -54,7 +59,7 @@ def load(name: str | Path = "laptop", runs: str | Path | None = None) -> Run:
 def _ship(run: Run, name: str) -> None:
     """Replace a shipped model by a thinned copy of `run`."""
     shutil.rmtree(_folder(name), ignore_errors=True)
-    folder = shipped("models") / (run.folder.name if name.startswith("faithful") else name)
+    folder = shipped("models") / (run.folder.name if name in _PARENTS else name)
     for step in run.curves.step:
         write_file(at_step(folder, "representations", step), save({"decoded": run.decoded(step).astype(np.float32)}))
     for step in run.curves.step[list(SHIPPED[name])]:
@@ -71,7 +76,8 @@ def _remake() -> None:
 
     for preset in "laptop", "demo":
         _ship(pretrain(plan(preset)), preset)
-    for seed, name in enumerate(["faithful", "faithful-1", "faithful-2"]):
+    for seed, name in enumerate(_PARENTS):
         _ship(pretrain(plan("faithful", seed=seed)), name)
     for task in "angle", "distance":
         _ship(finetune(plan_finetuning(load("laptop"), task)), f"atlantis-{task}")
+        _ship(finetune(plan_finetuning(plan("faithful"), task, settings="checkpoints=10")), f"faithful-{task}")

@@ -8,7 +8,7 @@ __all__ = ['ask', 'ask_with_edits', 'work_for', 'pretrain']
 # %% ../nbs/api/6_runs/05_pretraining.ipynb #2b993508
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -33,24 +33,26 @@ from .training._loss import Batch, plain_loss
 from .training._optimizers import rate
 
 # %% ../nbs/api/6_runs/05_pretraining.ipynb #5fb18974
-def ask(model: Decoder, tokenizer: Tokenizer, questions: Questions) -> list[str]:
-    """The model's reply to each question."""
-    return ask_with_edits(model, tokenizer, questions, lambda rows: {})
+def ask(model: Decoder, tokenizer: Tokenizer, questions: Questions, edits: Edits | None = None) -> list[str]:
+    """The model's reply to each question. Any `edits` act at every step, on all the text so far."""
+    return ask_with_edits(model, tokenizer, questions, lambda rows: edits or {}, prompt_only=False)
 
 
 def ask_with_edits(
-    model: Decoder, tokenizer: Tokenizer, questions: Questions, edits: Callable[[np.ndarray], Edits]
+    model: Decoder,
+    tokenizer: Tokenizer,
+    questions: Questions,
+    edits: Callable[[np.ndarray], Edits],
+    prompt_only: bool = True,
 ) -> list[str]:
-    """`ask`, with edits to the prompts that depend on which of the questions are in the batch."""
+    """`ask`, with edits that depend on which of the questions are in the batch."""
     task, replies = questions.task, [""] * len(questions)
     (encoded, starts), length = tokenizer.encode(questions), tokenizer._longest_answer(questions.world, task)
     for end in np.unique(starts):
         rows = np.flatnonzero(starts == end)
         prompts = torch.as_tensor(encoded[rows, :end], device=model.head.weight.device)
         parts = (slice(start, start + 256) for start in range(0, len(rows), 256))
-        written = torch.cat(
-            [model.generate(prompts[part], length, edits(rows[part]), prompt_only=True) for part in parts]
-        )
+        written = torch.cat([model.generate(prompts[part], length, edits(rows[part]), prompt_only) for part in parts])
         for row, tokens in zip(rows, written.tolist()):
             replies[row] = tokenizer.reply(task, tokens)
     return replies
@@ -68,7 +70,8 @@ class Experiment:
         self.tokenizer = make_tokenizer(config.text, job.world, config.pad_answers, tasks)
         tokens, writes_cities = len(self.tokenizer.vocabulary), config.loss == "full" or any(t.listed for t in tasks)
         outputs = tokens - len(job.world) if config.text == "city" and not writes_cities else None
-        shape = Architecture(tokens, config.layers, config.width, config.heads, config.mlp, config.rope_base, outputs)
+        sizes = config.model_dump(include={field.name for field in fields(Architecture)})
+        shape = Architecture(vocabulary=tokens, outputs=outputs, **sizes)
         self.device = choose_device(config)
         self.model = Decoder(shape, job.seed_for("weights"), config.init_sd).to(self.device)
         self.exam = to_batch(job.tests, self.tokenizer, config, config.steps)

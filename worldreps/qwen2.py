@@ -63,6 +63,10 @@ def to_qwen2(model: Decoder) -> Any:
     check_extra("hf", "transformers")
     from transformers import Qwen2Config, Qwen2ForCausalLM
 
+    if not model.shape.is_qwen2:
+        raise InputError(
+            "Qwen2 has only positions=rotary, norm=rms and feed_forward=swiglu. Use the run's safetensors."
+        )
     shape, weights = model.shape, {_qwen2_name(name): weight for name, weight in model.state_dict().items()}
     head = weights["lm_head.weight"]
     weights["lm_head.weight"] = torch.cat([head, head.mean(0).expand(shape.vocabulary - len(head), -1)])

@@ -16,7 +16,7 @@ import pandas as pd
 from ._runs.behaviour import label_of
 from ._runs.store import FORMAT, THINNED, Stored, is_complete, read_json, store_folder
 from .analysis import representations
-from .config import Config
+from .config import PREFIX, Config
 from .errors import InputError, check_name
 from .job import analysed
 from .task import OwnTask, Task, briefly, known_tasks
@@ -103,6 +103,24 @@ class Run(Stored):
 _LISTED = ["name", "state", "kind", "preset", "tasks", "seed", "steps", "probe_r2", "seconds", "megabytes", "modified"]
 
 
+def _settings(record: dict[str, Any]) -> dict[str, Any]:
+    """A run's settings. One that was stored before a setting existed had its default."""
+    if "kind" in record:
+        return dict(record["config"])
+    defaults = Config().model_dump()
+    return (
+        defaults
+        | record["config"]
+        | {f"{PREFIX}{name}": value for name, value in record.get("tuning", {}).items() if name not in defaults}
+    )
+
+
+def _varying(table: pd.DataFrame, settings: pd.DataFrame) -> pd.DataFrame:
+    """The settings in which two runs of one kind and preset differ."""
+    counts = settings.astype(str).where(settings.notna()).groupby([table.kind, table.preset]).nunique()
+    return settings[[name for name in settings if name not in table and (counts[name] > 1).any()]]
+
+
 def _entry(folder: Path) -> dict[str, Any]:
     files = [path.stat() for path in folder.rglob("*") if path.is_file() and path.suffix != ".tmp"]
     row: dict[str, Any] = {"name": folder.name, "folder": folder, "megabytes": sum(f.st_size for f in files) / 1e6}
@@ -116,14 +134,17 @@ def _entry(folder: Path) -> dict[str, Any]:
         row["kind"] = record.get("kind", "cities fine-tune" if "parent" in record else "cities")
         row["tasks"] = tasks if isinstance(tasks, str) else ",".join(briefly(tasks))
         row["code"] = label_of(record.get("edits", {})) or "released"
-        row |= {name: record[name] for name in ("preset", "seed", "command")}
+        row |= {name: record[name] for name in ("preset", "seed", "command")} | {"settings": _settings(record)}
         return row | {name: metrics.get(name) for name in ("probe_r2", "seconds")}
     except (InputError, LookupError, TypeError, AttributeError):
         return row | {"state": "damaged"}
 
 
 def list_runs(runs: str | Path | None = None) -> pd.DataFrame:
-    """A row for each run in the store, the newest first. `Run(row.folder)` opens a finished one about cities."""
+    """A row for each run in the store, the newest first, and a column for each setting that varies among them.
+
+    `Run(row.folder)` opens a finished one about cities.
+    """
     store = store_folder(runs)
     if store.is_file():
         raise InputError(f"{store} is a file, and a run store is a folder. Check the path.")
@@ -131,4 +152,5 @@ def list_runs(runs: str | Path | None = None) -> pd.DataFrame:
     rows = [_entry(folder) for folder in sorted(folders) if folder.suffix != ".scrap"]
     table = pd.DataFrame(rows, columns=[*_LISTED, "command", "folder", "code"], dtype=object)
     table = table.astype({"seed": "Int64", "steps": "Int64", "probe_r2": float, "seconds": float, "megabytes": float})
+    table = table.join(_varying(table, pd.DataFrame([row.get("settings", {}) for row in rows], dtype=object)))
     return table.infer_objects().sort_values("modified", ascending=False, kind="stable", ignore_index=True)

@@ -7,10 +7,11 @@ __all__ = ['Study', 'sweep']
 
 # %% ../nbs/api/8_papers/8_own_study.ipynb #92dc3957
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import product
+from itertools import cycle, product
+from math import prod
 from pathlib import Path
 from typing import Any, cast
 
@@ -33,15 +34,18 @@ from .config import Settings, get_config, parse_settings
 from .errors import InputError, counted
 from .job import plan
 from .maps import add_legend, plot_points
-from .panels import COLOURS, heat_map, page, render
+from .panels import COLOURS, CONTROL, by_seed, heat_map, legend, page, render
 from .store import Run
-from .task import Tasks
+from .task import Tasks, get_tasks
 from .world import World
 
 # %% ../nbs/api/8_papers/8_own_study.ipynb #37df2cef
 @dataclass(frozen=True)
 class Study:
-    """A model for each combination of tasks, on each seed. Tasks, settings and the world are given as to `plan`."""
+    """A model for each combination of tasks, on each seed. Tasks, settings and the world are given as to `plan`.
+
+    `vary` gives some settings several values each, and every combination of those is trained.
+    """
 
     name: str
     combinations: Iterable[Tasks]
@@ -49,6 +53,7 @@ class Study:
     world: World | str | Path | None = None
     preset: str = "laptop"
     seeds: Sequence[int] = (0, 1, 2)
+    vary: Mapping[str, Sequence[Any]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if (
@@ -63,13 +68,36 @@ class Study:
         object.__setattr__(self, "combinations", tuple(self.combinations) if listed else ())
         if not self.combinations:
             raise InputError('A study needs a list of combinations of tasks, such as ["angle", "angle,compass"].')
+        self._points()
+
+    def _points(self) -> list[dict[str, Any]]:
+        """Each combination of the settings that vary."""
+        for name, values in self.vary.items():
+            if isinstance(values, str) or not isinstance(values, Sized) or not len(values):
+                raise InputError(
+                    f"To vary {name}, list its values, as in vary={{'width': [32, 48]}} or --vary width=32,48."
+                )
+        if (count := prod(map(len, self.vary.values()))) > 1000:
+            raise InputError(f"These settings vary over {count:,} combinations, and the limit is 1,000. Vary fewer.")
+        return [dict(zip(self.vary, values)) for values in product(*self.vary.values())]
 
     def _steps(self, preset: str, seed: int, settings: list[str], runs: Path) -> list[Step]:
+        if both := sorted(parse_settings(settings).keys() & self.vary.keys()):
+            raise InputError(f"{both[0]} is both set and varied. Choose one.")
         changes = parse_settings(self.settings) | parse_settings(settings)
-        jobs = [plan(preset, tasks, seed, changes, self.world) for tasks in self.combinations]
-        names = [label([task.name for task in job.tasks]) for job in jobs]
+        jobs = [
+            plan(preset, tasks, seed, changes | point, self.world)
+            for point in self._points()
+            for tasks in self.combinations
+        ]
+        names = [
+            label([t.name for t in job.tasks]) + "".join(f" {n}={getattr(job.config, n)}" for n in self.vary)
+            for job in jobs
+        ]
         if twice := [name for name in names if names.count(name) > 1]:
             raise InputError(f"The study {self.name} lists {twice[0]} twice. Remove one, or rename its task.")
+        if len({job.name for job in jobs}) < len(jobs):
+            raise InputError(f"Some values of {' and '.join(self.vary)} give the very same run. Vary something else.")
         return [pretraining_step(job, runs) for job in jobs]
 
     def _plan(self, called: str = "") -> StudyPlan:
@@ -80,19 +108,27 @@ class Study:
         return StudyPlan(self.name, "", self._steps, settings, **cast(Any, usual))
 
 # %% ../nbs/api/8_papers/8_own_study.ipynb #e81ac5ae
-def _models(runs: list[Run]) -> pd.DataFrame:
+def _varied(run: Run, names: Iterable[str]) -> dict[str, Any]:
+    return {name: getattr(run.config, name) for name in names}
+
+
+def _models(runs: list[Run], varied: Sequence[str] = ()) -> pd.DataFrame:
     probes = ({name: run.metrics[name] for name in ("probe_r2", "probe_r2_untrained")} for run in runs)
-    return pd.DataFrame(identify(run) | r2 | {"run": run.folder.name} | making(run) for run, r2 in zip(runs, probes))
+    return pd.DataFrame(
+        identify(run) | _varied(run, varied) | r2 | {"run": run.folder.name} | making(run)
+        for run, r2 in zip(runs, probes)
+    )
 
 
-def _likeness(runs: list[Run]) -> pd.DataFrame:
+def _likeness(runs: list[Run], varied: Sequence[str] = ()) -> pd.DataFrame:
+    """CKA between every two models that have the same settings."""
     states, rows = [(run.representations(), run.representations(0)) for run in runs], []
     for (run, ours), (other, theirs) in product(zip(runs, states), repeat=2):
-        if run is not other:
-            rows.append([*identify(run).values(), *identify(other).values(), *map(cka, ours, theirs)])
-    return pd.DataFrame(rows, columns=["tasks", "seed", "other_tasks", "other_seed", "cka", "cka_untrained"])
+        if run is not other and (point := _varied(run, varied)) == _varied(other, varied):
+            rows.append([*identify(run).values(), *point.values(), *identify(other).values(), *map(cka, ours, theirs)])
+    return pd.DataFrame(rows, columns=["tasks", "seed", *varied, "other_tasks", "other_seed", "cka", "cka_untrained"])
 
-
+# %% ../nbs/api/8_papers/8_own_study.ipynb #372aecce
 def _overview(models: pd.DataFrame, likeness: pd.DataFrame, shown: list[Run]) -> Figure:
     names, rows = models.tasks.unique().tolist(), -(-len(shown) // 3)
     tall = max(3.2, 1.5 + 0.35 * len(names))
@@ -114,16 +150,41 @@ def _overview(models: pd.DataFrame, likeness: pd.DataFrame, shown: list[Run]) ->
     return figure
 
 
-def _report(results: Results) -> list[str]:
+def _against_settings(models: pd.DataFrame, scores: pd.DataFrame, varied: Sequence[str]) -> Figure:
+    """A row for each setting, and a line for each combination of the tasks and the other settings."""
+    measures = {"the map: held-out R²": models.assign(score=models.probe_r2, guess=models.probe_r2_untrained)}
+    measures |= {f"{task}: score": rows for task, rows in scores.groupby("task", sort=False)}
+    across, rows_each = min(len(measures), 3), -(-len(measures) // 3)
+    figure, entries = page(0.6 + 2.6 * rows_each * len(varied)), {}
+    for number, name in enumerate(varied):
+        others, values = ["tasks", *(other for other in varied if other != name)], models[name].unique().tolist()
+        lines = list(zip(models[others].drop_duplicates().to_numpy().tolist(), cycle(COLOURS)))
+        for place, (title, table) in enumerate(measures.items(), 1):
+            ax = figure.add_subplot(rows_each * len(varied), across, across * rows_each * number + place)
+            table = table.assign(place=table[name].map(values.index))
+            for words, colour in lines:
+                if len(own := table[(table[others] == words).all(axis=1)]):
+                    said = " ".join([words[0], *(f"{other}={word}" for other, word in zip(others[1:], words[1:]))])
+                    by_seed(ax, own, "place", "score", said, color=colour)
+            ax.plot(table.groupby("place").guess.mean(), label="untrained, or guessing", **CONTROL)
+            ax.set_xticks(range(len(values)), values)
+            ax.set(title=title, xlabel=name)
+            entries |= dict(zip(*ax.get_legend_handles_labels()[::-1]))
+    legend(figure, list(entries.values()), list(entries), ncols=4)
+    return figure
+
+# %% ../nbs/api/8_papers/8_own_study.ipynb #13e4a047
+def _report(results: Results, varied: Sequence[str]) -> list[str]:
     """Write a user's study's tables and figure, or say why not."""
     if missing := [step.folder.name for step in results.steps if not step.done]:
         return [f"{results.study.name}: its tables wait for {counted(len(missing), 'run')}, such as {missing[0]}."]
     runs = [Run(step.folder) for step in results.steps]
-    models, likeness = results.keep("models", _models(runs)), results.keep("cka", _likeness(runs))
-    results.keep("scores", score_rows(runs))
+    models, likeness = results.keep("models", _models(runs, varied)), results.keep("cka", _likeness(runs, varied))
+    scores = results.keep("scores", pd.concat(score_rows([run]).assign(**_varied(run, varied)) for run in runs))
     first_seed = [run for run in runs if run.record["seed"] == results.seeds[0]]
     signature = f"{results.command} ({results.code})" if results.code else results.command
-    for kind, content in render(_overview(models, likeness, first_seed[:12]), signature, results.pdf).items():
+    figure = _against_settings(models, scores, varied) if varied else _overview(models, likeness, first_seed[:12])
+    for kind, content in render(figure, signature, results.pdf).items():
         write_file(results.folder / f"overview.{kind}", content)
     print(f"Results: {results.folder}")
     return []
@@ -135,6 +196,8 @@ def sweep(
     seeds: Iterable[int] | int | str | None = None,
     settings: Settings = (),
     *,
+    tasks: Iterable[Tasks] = (),
+    vary: Mapping[str, Sequence[Any]] | None = None,
     workers: int | None = None,
     scheduler: str | None = None,
     runs: str | Path | None = None,
@@ -146,6 +209,7 @@ def sweep(
 ) -> pd.DataFrame:
     """Train what the store lacks of a study, and write its tables and figures under `reports`.
 
+    With `tasks`, a list of combinations, `study` names a new study of those. `vary` replaces a study's own grid.
     It returns the table of models for a study of your own, the verdicts for a built-in one, and the jobs for a dry run.
     """
     if workers is not None and workers < 1:
@@ -155,14 +219,23 @@ def sweep(
     options, called = (preset, seeds, settings, runs, reports, pdf), ""
     if isinstance(study, str) and (":" in study or study.endswith((".py", ".ipynb"))):
         study, called = find(study, Study, "study"), Path(study).name
+    if (tasks := list(tasks)) and isinstance(study, str):
+        study, called = Study(study, tasks), study
     if isinstance(study, Study):
-        opened = [open_results(study._plan(called), *options)]
+        flags = [word for each in tasks for word in ("--tasks", ",".join(task.name for task in get_tasks(each)))]
+        mine = replace(study, combinations=tasks or study.combinations, vary=vary or study.vary)
+        flags += [word for name in vary or () for word in ("--vary", f"{name}={','.join(map(str, mine.vary[name]))}")]
+        opened = [replace(open_results(mine._plan(called), *options), flags=tuple(flags))]
+        finish = partial(_report, varied=list(mine.vary))
+    elif vary:
+        raise InputError(
+            "A built-in study has a fixed design. To vary a setting, name a new study and give its --tasks."
+        )
     else:
         opened = open_all(*options) if study == "all" else [open_results(study, *options)]
+        finish = partial(write_up, papers=PAPERS)
     own = isinstance(study, Study)
-    carry_through(
-        opened, _report if own else partial(write_up, papers=PAPERS), workers, scheduler, dry_run, force, redraw
-    )
+    carry_through(opened, finish, workers, scheduler, dry_run, force, redraw)
     if dry_run:
         steps = {step.folder: step for results in opened for step in results.steps}
         return pd.DataFrame({"run": folder.name, "done": step.done} for folder, step in steps.items())

@@ -110,6 +110,9 @@ _EASED = "text=compact loss=answer pad_answers=true curriculum=0.5 digit_weight=
 
 def _decoder(runs: str) -> Iterator[Any]:
     yield _filled(Decoder(Architecture(20, 6, 32, 4, 24, 100)))(torch.arange(120).view(2, 60) ** 2 % 19)
+    for positions in "learned", "none":
+        variant = Architecture(20, 1, 8, 2, 8, positions=positions, norm="layer", feed_forward="plain")
+        yield _filled(Decoder(variant)).run_with_cache(torch.arange(12).view(2, 6))[0]
 
 
 def _loss(runs: str) -> Iterator[Any]:
@@ -228,7 +231,7 @@ PARTS: Mapping[str, tuple[Callable[[str], Iterator[Any]], float]] = {
     "optimiser.muon": (partial(_optimiser, "muon"), 0.182740734),
     "optimiser.soap": (partial(_optimiser, "soap"), 0.192196957),
     "loop.shared": (_loop, -7.752086253),
-    "model.cities": (_decoder, 0.223228484),
+    "model.cities": (_decoder, 1.594139877),
     "loss.cities": (_loss, 1.805619746),
     "batches.cities": (_batches, 85.955188226),
     "training.cities": (_pretraining, -9.911815135),

@@ -75,6 +75,7 @@ class Results:
     runs: Path
     reports: Path
     pdf: bool = False
+    flags: tuple[str, ...] = ()  # that chose its tasks or varied its settings, if the study itself does not
     gaps: dict[str, str] = field(default_factory=dict)  # the seeds that tables have been found to lack
 
     @cached_property
@@ -96,7 +97,8 @@ class Results:
         name = f"{self.preset}-{self.code}" if self.code else self.preset
         if self.seeds != self.study.seeds:
             name += f"-seeds-{self.seed_list.replace(',', '-') if len(self.seed_list) < 30 else digest(self.seeds)[:8]}"
-        return self.reports / self.study.name / (f"{name}-set-{digest(self.settings)[:8]}" if self.settings else name)
+        changes = [*self.settings, *self.flags]
+        return self.reports / self.study.name / (f"{name}-set-{digest(changes)[:8]}" if changes else name)
 
     @property
     def scratch(self) -> Path:
@@ -106,7 +108,7 @@ class Results:
     @property
     def command(self) -> str:
         study = self.study.called or self.study.name
-        words = ["worldreps", "sweep", study, "--preset", self.preset, "--seeds", self.seed_list]
+        words = ["worldreps", "sweep", study, *self.flags, "--preset", self.preset, "--seeds", self.seed_list]
         return shlex.join([*words, *(["--set", *self.settings] if self.settings else [])])
 
     def keep(self, name: str, table: pd.DataFrame) -> pd.DataFrame:

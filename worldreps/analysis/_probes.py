@@ -9,6 +9,7 @@ __all__ = ['streams', 'representations', 'as_array', 'as_matrix', 'check_same_ro
 # %% ../../nbs/api/5_analysis/1_probes.ipynb #01164fc5
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -32,8 +33,9 @@ def streams(model: "Decoder", prompts: np.ndarray, positions: Sequence[int] = (-
         raise InputError(f"Cannot read the positions {positions}. These prompts have positions 0 to {length - 1}.")
     with torch.no_grad():
         for tokens in torch.as_tensor(prompts, device=model.head.weight.device).split(256):
-            cache = model.run_with_cache(tokens)[1]
-            parts.append(torch.stack([cache[f"resid.{n}"][:, list(positions)] for n in range(model.shape.layers + 1)]))
+            cache: dict[str, torch.Tensor] = {}
+            model(tokens, {site: partial(cache.setdefault, site) for site in model.sites if site.startswith("resid.")})
+            parts.append(torch.stack([stream[:, list(positions)] for stream in cache.values()]))
     return as_array(torch.cat(parts, dim=1))
 
 

@@ -6,6 +6,7 @@
 __all__ = ['build_explorer', 'explore']
 
 # %% ../../nbs/api/9_appendix/16_explorer/4_explorer.ipynb #22e528c4
+import unicodedata
 from collections.abc import Iterable
 from contextlib import suppress
 from difflib import get_close_matches
@@ -23,22 +24,38 @@ from ..job import describe_task
 from ..pretrained import SHIPPED, load
 from ..store import Run, list_runs
 from ..task import OwnTask, Task, get_task
+from ..world import World
 
 # %% ../../nbs/api/9_appendix/16_explorer/4_explorer.ipynb #50521f9b
 def _city_names(subject: Subject) -> dict[str, int]:
-    names = subject.world.cities["name"][: subject.readable]
-    twice = names.duplicated(keep=False).tolist()
-    return {f"{name} ({subject.world.label(row)})" if twice[row] else name: row for row, name in enumerate(names)}
+    cities = subject.world.cities[: subject.readable]
+    twice, alike = (cities.duplicated(columns, keep=False).tolist() for columns in ("name", ["name", "region"]))
+    return {
+        f"{name} ({region}{f', {subject.world.label(row)}' * alike[row]})" if twice[row] else name: row
+        for row, (name, region) in enumerate(zip(cities["name"], cities.region))
+    }
 
 
-def _row_of(typed: str, names: dict[str, int]) -> int:
+def _plain(name: str) -> str:
+    """A name in lower case, with no accents or strokes."""
+    letters = unicodedata.normalize("NFKD", name.casefold().translate(str.maketrans("łøđħı", "lodhi")))
+    return "".join(letter for letter in letters if not unicodedata.combining(letter))
+
+
+def _row_of(typed: str, names: dict[str, int], world: World) -> int:
     if typed in names:
         return names[typed]
-    begun = [name for name in names if name.casefold().startswith(typed.casefold())]
-    if whole := [name for name in begun if len(name) == len(typed)]:
-        return names[whole[0]]
-    near = begun[:3] or get_close_matches(typed, names, 3, 0.75)
-    raise InputError(f"This world has no {typed}." + (f" Did you mean {' or '.join(near)}?" if near else ""))
+    wanted, offered = _plain(typed), list(names)
+    plain = [_plain(name) for name in world.cities["name"][: len(offered)]]
+    same = [row for row, name in enumerate(plain) if wanted in (name, _plain(offered[row]))]
+    if len(same) == 1:
+        return same[0]
+    begun = [row for row, name in enumerate(plain) if name.startswith(wanted)]
+    near = same or begun[:3] or [plain.index(name) for name in get_close_matches(wanted, set(plain), 3, 0.75)]
+    regions = (f" ({world.regions[row]})" * (offered[row] == world.cities["name"][row]) for row in near)
+    listed = " or ".join(offered[row] + region for row, region in zip(near, regions))
+    problem = f"This world has {len(same)} cities called {typed}." if same else f"This world has no {typed}."
+    raise InputError(problem + f" Did you mean {listed}?" * bool(near))
 
 # %% ../../nbs/api/9_appendix/16_explorer/4_explorer.ipynb #3c9aa36c
 def _strokes(task: Task, places: np.ndarray) -> list[int]:
@@ -56,7 +73,7 @@ def _overlays(
     if rows:
         path, names = _strokes(task, subject.world.xy[rows]), subject.world.cities["name"][rows]
         overlays["model"] = np.vstack([scene.points[rows], gap])[path]
-        overlays["names"] = [""] * (len(path) - 2 * len(rows)) + [text for name in names for text in (name, "")]
+        overlays["names"] = list(zip(names, scene.points[rows]))
         overlays |= {"truth": np.vstack([true[rows], gap])[path]} if on_map else {}
     return overlays
 
@@ -77,18 +94,19 @@ class _Explorer:
         self.subject, self.names = lru_cache(4)(lambda name: Subject(Run(folders[name]))), lru_cache(4)(_city_names)
         self.task, self.busy = lru_cache(64)(partial(_task_of, list(tasks))), False
         self.first: Subject | None = None
+        self.shown: list[Subject] = []
         self.controls = c = Controls(list(folders))
-        c.run.value, c.other.value, self.canvas = run, other, Canvas(c.figure, self.pick)
+        c.run.value, c.other.value, self.canvas = run, other, Canvas(c.figure)
         for control in c.inputs:
             control.observe(self.update, "value")
+        c.picture.on_msg(lambda widget, message, buffers: self.pick(message["city"]))
         self.update()
-        c.figure._repr_mimebundle_()  # plotly sends a figure's state when it is displayed, but not inside a box
 
-    def pick(self, trace: Any, points: Any, state: Any) -> None:
+    def pick(self, row: int) -> None:
         """A click on a city puts it in the first empty box."""
         empty = [box for box in self.controls.open_boxes if not box.value]
-        if empty and points.point_inds and self.first:
-            empty[0].value = list(self.names(self.first))[points.point_inds[0]]
+        if empty and self.first:
+            empty[0].value = list(self.names(self.first))[row]
 
     def update(self, change: Any = None) -> None:
         if self.busy:  # we are setting the controls ourselves
@@ -97,64 +115,67 @@ class _Explorer:
         try:
             shown = [name for name in (c.run.value, c.other.value) if name]
             self.canvas.arrange(len(shown), flat=not c.solid.value)
-            with c.figure.batch_update():
-                self.draw(shown)
+            self.draw(shown)
         except InputError as error:  # a run was damaged or deleted
             self.canvas.clear(0, "This cannot be shown")
             self.canvas.clear(1)
             c.likeness.value = sentence(str(error))
         finally:
             self.busy = False
+        c.picture.figure = self.canvas.whole()
 
     def draw(self, shown: list[str]) -> None:
         c, subjects = self.controls, list(map(self.subject, shown))
         first, names = subjects[0], self.names(subjects[0])
         if self.first is not first:
             c.suit(first, list(names))
-            self.first = first
-        task = self.task(first, c.task.value)
+        if any("parent" in subject.run.record and subject not in self.shown for subject in subjects):
+            c.atlantis.value = True  # it is what a fine-tune is for
+        self.first, self.shown, task = first, subjects, self.task(first, c.task.value)
         c.make_room(max(task.sizes), tuple(names))
-        picked, replies, notes = self.question(shown, subjects, task)
+        (picked, notes), replies = self.picked(shown, subjects), list[dict[str, str]]()
         view, flat, drawn = c.view.value, not c.solid.value, 0
-        atlantis = c.atlantis.value or first.new[picked.get(0, [])].any()
+        atlantis = bool(c.atlantis.value or first.new[picked.get(0, [])].any())
         for side, (name, subject) in enumerate(zip(shown, subjects)):
             try:
-                scene = subject.scene(c.site, view, flat, atlantis)
+                scene, title = subject.scene(c.site, view, flat, atlantis), name
             except InputError as error:
                 self.canvas.clear(side, str(error))
                 continue
+            try:
+                if side in picked:
+                    replies.append(reply := {"run": name} | self.reply(name, subject, task, picked[side], scene.step))
+                    title += f"\n{task.name}: the model says {reply['model']}, and the truth is {reply['truth']}"[:90]
+            except InputError as error:
+                notes.append(str(error))
             overlays = _overlays(subject, scene, task, picked.get(side, []), view == MAP, atlantis)
-            reply = (
-                "\n{task}: the model says {model}, and the truth is {truth}".format(task=task.name, **replies[side])
-                if side in replies
-                else ""
-            )
-            self.canvas.show(side, subject, scene, view, overlays, name + reply[:90])
+            self.canvas.show(side, subject, scene, view, overlays, title)
             drawn += 1
         if len(shown) == 1:
             self.canvas.clear(1)
         c.likeness.value = sentence(similarity(first, subjects[1], c.site, atlantis) if drawn == 2 else "")
-        c.legend.value = legend(subjects)
-        c.answer.value = (table(list(replies.values())) if replies else "") + sentence(" ".join(dict.fromkeys(notes)))
+        c.legend.value = legend(subjects, atlantis)
+        c.answer.value = (table(replies) if replies else "") + sentence(" ".join(dict.fromkeys(notes)))
 
-    def question(self, shown: list[str], subjects: list[Subject], task: Task) -> tuple[dict, dict, list[str]]:
-        """For each side, the rows of the picked cities and the reply; and why any is missing."""
+    def picked(self, shown: list[str], subjects: list[Subject]) -> tuple[dict[int, list[int]], list[str]]:
+        """For each side, the rows of the picked cities; and why any side has none."""
         typed = [box.value.strip() for box in self.controls.open_boxes if box.value.strip()]
-        picked, replies, notes = {}, {}, []
+        picked, notes = {}, []
         for side, (name, subject) in enumerate(zip(shown, subjects)):
             try:
-                rows = [_row_of(city, self.names(subjects[0])) for city in typed]
+                rows = [_row_of(city, self.names(subjects[0]), subjects[0].world) for city in typed]
                 rows = matches(subjects[0], subject)[rows].tolist() if side else rows
                 if -1 in rows:
                     raise InputError(f"{name} does not know {typed[rows.index(-1)]}.")
                 picked[side] = rows
-                if not (taught := task.name in subject.run.metrics["baselines"]) and rows:
-                    raise InputError(f"{name} was never taught {task.name}.")
-                own = self.task(subject, task.name) if taught else task
-                replies[side] = {"run": name} | pose(subject, own, rows, self.controls.site)
             except InputError as error:
                 notes.append(str(error))
-        return picked, replies, notes
+        return picked, notes
+
+    def reply(self, name: str, subject: Subject, task: Task, rows: list[int], step: int) -> dict[str, str]:
+        if not (taught := task.name in subject.run.metrics["baselines"]) and rows:
+            raise InputError(f"{name} was never taught {task.name}.")
+        return pose(subject, self.task(subject, task.name) if taught else task, rows, step)
 
 # %% ../../nbs/api/9_appendix/16_explorer/4_explorer.ipynb #b1364f96
 def build_explorer(
@@ -167,7 +188,8 @@ def build_explorer(
 
     def name_of(given: Run | str | Path) -> str:
         folder = (given if isinstance(given, Run) else load(given, runs)).folder
-        name = folder.name if folders.get(folder.name, folder).resolve() == folder.resolve() else str(folder)
+        listed = [name for name, other in folders.items() if other.resolve() == folder.resolve()]
+        name = listed[0] if listed else str(folder) if folder.name in folders else folder.name
         folders[name] = folder
         return name
 

@@ -7,13 +7,50 @@ __all__ = ['Controls', 'sentence', 'legend', 'table']
 
 # %% ../../nbs/api/9_appendix/16_explorer/3_controls.ipynb #21d1f302
 from collections.abc import Sequence
+from functools import cache
 from html import escape
 from typing import Any
 
 import plotly.graph_objects as go
+from plotly.offline import get_plotlyjs
 
 from ._scenes import COMPONENTS, MAP, Site, Subject
 from ..world._regions import palette
+
+# %% ../../nbs/api/9_appendix/16_explorer/3_controls.ipynb #37bcbcca
+_VIEW = """
+export default {
+  render({ model, el }) {
+    const plot = el.appendChild(document.createElement("div"));
+    const config = { displaylogo: false, showSendToCloud: false };
+    const draw = () => {
+      const { data, layout } = structuredClone(model.get("figure"));
+      return plotly.react(plot, data, { ...layout, width: el.clientWidth || undefined }, config);
+    };
+    let width = el.clientWidth;
+    const watcher = new ResizeObserver(() => width !== el.clientWidth && (width = el.clientWidth) && draw());
+    draw().then(() => plot.on("plotly_click", ({ points: [point] }) => {
+      if (point.curveNumber === 0) model.send({ city: point.pointNumber });
+    }));
+    watcher.observe(el);
+    model.on("change:figure", draw);
+    return () => (watcher.disconnect(), model.off("change:figure", draw), plotly.purge(plot));
+  },
+};
+"""
+
+
+@cache
+def _picture() -> Any:
+    """The class of the widget. It is made here, since anywidget is an extra."""
+    from anywidget import AnyWidget
+    from traitlets import Dict
+
+    class Picture(AnyWidget):
+        _esm = f"{get_plotlyjs()}\n;const plotly = window.Plotly;\n{_VIEW}"
+        figure = Dict({"data": [], "layout": {}}).tag(sync=True)
+
+    return Picture
 
 # %% ../../nbs/api/9_appendix/16_explorer/3_controls.ipynb #3b20675c
 def _sized(width: str = "auto") -> dict[str, Any]:
@@ -35,12 +72,12 @@ class Controls:
         self.play = w.Play(1, max=1, interval=600, show_repeat=False)
         w.link((self.play, "value"), (self.training, "value"))
         self.cities = [w.Combobox(placeholder=f"city {n + 1}", **_sized("150px")) for n in range(12)]
-        self.figure, self.legend, self.likeness, self.answer = go.FigureWidget(), w.HTML(), w.HTML(), w.HTML()
-        self.figure._config = {"displaylogo": False, "showSendToCloud": False, "responsive": True}  # no upload button
+        self.figure, self.picture = go.Figure(), _picture()(layout={"width": "100%", "overflow": "hidden"})
+        self.legend, self.likeness, self.answer = w.HTML(), w.HTML(), w.HTML()
         looking = [self.view, self.layer, self.token, self.solid, self.atlantis]
         rows = [self.run, self.other], looking, [self.training, self.play], [self.task, *self.cities]
         *above, asking = (w.HBox(row, layout={"flex_flow": "row wrap", "grid_gap": "0 12px"}) for row in rows)
-        self.box = w.VBox([*above, self.figure, self.legend, self.likeness, asking, self.answer])
+        self.box = w.VBox([*above, self.picture, self.legend, self.likeness, asking, self.answer])
         self.inputs = [self.run, self.other, *looking, self.training, self.task, *self.cities]
 
     def suit(self, subject: Subject, names: Sequence[str]) -> None:
@@ -87,10 +124,12 @@ def sentence(text: str) -> str:
     return _block(escape(text))
 
 
-def legend(subjects: list[Subject]) -> str:
+def legend(subjects: list[Subject], atlantis: bool) -> str:
     colours = dict.fromkeys(pair for subject in subjects for pair in palette(subject.world.regions).items())
     chips = (f'<span style="color: {colour}">●</span>&nbsp;{escape(name)}' for name, colour in colours)
-    return _block(" &ensp;".join(chips) if len(colours) <= 30 else "")
+    key = "A dot is a city, where the model has it." + " Red rings are where Atlantis's cities truly are." * atlantis
+    key += " A question is drawn solid between the model's places, and dotted between the true ones."
+    return _block(f"{' &ensp;'.join(chips) if len(colours) <= 30 else ''}<br>{escape(key)}")
 
 
 def table(rows: list[dict[str, str]]) -> str:

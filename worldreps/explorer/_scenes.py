@@ -40,6 +40,7 @@ class Site(NamedTuple):
 class Scene(NamedTuple):
     points: np.ndarray  # (cities, 3), and NaN for a city that the model cannot read
     caption: str
+    step: int
 
 
 def _components(features: np.ndarray, fitted: np.ndarray, places: np.ndarray) -> np.ndarray:
@@ -107,13 +108,13 @@ class Subject:
         centred, where = standardised(places.astype(float))[0], f"step {step:,}, layer {layer}"
         if view == COMPONENTS:
             points[: self.readable] = _components(features, old, centred)
-            return Scene(points, where)
+            return Scene(points, where, step)
         found = probe(features[old], places[old])
         decoded, plane = found.predict(features), np.linalg.qr(found.weights).Q
         decoded[old] = found.predictions
         rest = _components(features - features @ plane @ plane.T, old, centred)[:, 0]
         points[: self.readable] = np.column_stack([decoded, rest])
-        return Scene(points, f"{where}: held-out R² {found.r2:z.3f}")
+        return Scene(points, f"{where}: held-out R² {found.r2:z.3f}", step)
 
     def scene(self, site: Site, view: str = MAP, flat: bool = True, atlantis: bool = False) -> Scene:
         """Each city's place in a view. A `flat` one may leave out the third coordinate."""
@@ -125,9 +126,9 @@ class Subject:
             r2 = self.run.curves.probe_r2[self.steps.index(step)]
             caption = f"step {step:,}, layer {layer}: held-out R² {r2:z.3f}"
         else:
-            points, caption = self.computed(self.step(site), layer, site.tokens, view)
-            caption += " (the nearest step kept)" * (step != self.step(site))
-        return Scene(np.where((self.new & (not atlantis))[:, None], np.nan, points), caption)
+            wanted, (points, caption, step) = step, self.computed(self.step(site), layer, site.tokens, view)
+            caption += " (the nearest step kept)" * (step != wanted)
+        return Scene(np.where((self.new & (not atlantis))[:, None], np.nan, points), caption, step)
 
 # %% ../../nbs/api/9_appendix/16_explorer/1_scenes.ipynb #45dde7a2
 def matches(subject: Subject, other: Subject) -> np.ndarray:
@@ -151,10 +152,13 @@ def similarity(subject: Subject, other: Subject, site: Site, atlantis: bool = Fa
     return f"CKA {cka(x, y):.3f} over {len(ours):,} common cities, at steps {steps}. With them shuffled: {chance:.3f}."
 
 # %% ../../nbs/api/9_appendix/16_explorer/1_scenes.ipynb #255806fa
-def pose(subject: Subject, task: Task, rows: Sequence[int], site: Site) -> dict[str, str]:
-    """A question about some cities, the model's reply and the truth."""
+def pose(subject: Subject, task: Task, rows: Sequence[int], step: int) -> dict[str, str]:
+    """A question about some cities, the model's reply at a checkpoint, and the truth."""
     if len(rows) not in task.sizes or len(set(rows)) < len(rows):
         raise InputError(f"Pick {' or '.join(map(str, task.sizes))} different cities for {task.name}.")
+    if step not in subject.kept:
+        kept = ", ".join(f"{each:,}" for each in subject.kept)
+        raise InputError(f"A shipped model cannot answer at step {step:,}. It keeps its weights only at {kept}.")
     run, world, cities = subject.run, subject.world, np.array([rows])
     options, answers, truth = None, np.zeros(1, np.int64), ""
     if isinstance(task, Survey):  # its answer is about the world that the model knows, whole
@@ -167,11 +171,11 @@ def pose(subject: Subject, task: Task, rows: Sequence[int], site: Site) -> dict[
     else:
         answers = task.answer(world.xy[cities], world.grid)
     question = Questions(world, task, cities, answers, options)
-    (reply,) = ask(run.model(subject.step(site)), run.tokenizer, question)
+    (reply,) = ask(run.model(step), run.tokenizer, question)
     return {
         "question": question.lines()[0].rpartition("=")[0] + "=",
         "model": str(int(reply)) if reply.isdecimal() and not task.is_accuracy else reply,
         "truth": truth or question.replies()[0],
-        "step": f"{subject.step(site):,}",
+        "step": f"{step:,}",
         "held out": "yes" if held_out(world.ids[cities])[0] else "no",
     }

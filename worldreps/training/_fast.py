@@ -84,7 +84,7 @@ def _operations(shape: Architecture, tree: Tree, library: ctypes.CDLL | None) ->
     return _Operations(lambda x: F.rms_norm(x, [shape.width], eps=EPSILON), swiglu, attend)
 
 # %% ../../nbs/api/9_appendix/07_fast_loss.ipynb #cf693275
-def _joined(norm: nn.RMSNorm, *layers: nn.Linear) -> Tensor:
+def _joined(norm: Any, *layers: nn.Linear) -> Tensor:
     return torch.cat([layer.weight for layer in layers]) * norm.weight
 
 
@@ -181,7 +181,7 @@ def choose_loss(
     device = model.head.weight.device
     if device.type == "cuda" and compiled and _can_compile(device):
         return "cuda graphs", torch.compile(plain_loss, mode="reduce-overhead", dynamic=False)
-    if device.type == "cuda" or not tree:
+    if device.type == "cuda" or not (tree and model.shape.is_qwen2):
         return "plain", plain_loss
     name, loss = _on_a_tree(model.shape, compiled, fuse)
     with in_float64():
