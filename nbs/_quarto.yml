@@ -48,6 +48,7 @@ website:
           - guide/own_task.ipynb
           - guide/own_model.ipynb
           - guide/gpt2.ipynb
+          - guide/circuits.ipynb
           - guide/editing.ipynb
           - guide/atlantis.ipynb
           - guide/worlds.ipynb

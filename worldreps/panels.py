@@ -107,7 +107,7 @@ def dots(
     for place, name in enumerate(names):
         values, colour = table[y][table[by] == name], TASK_COLOURS.get(name, "#444444")
         across = place + shift + np.linspace(-1, 1, len(values) + 2)[1:-1] * (0.12 if shift else 0.3)
-        ax.scatter(across, values, **{"s": 16, "linewidths": 0.8, "color": colour} | style)
+        ax.scatter(across, values, **dict[str, Any](s=16, linewidths=0.8, color=colour) | style)
         style.pop("label", None)
     ax.set_xticks(range(len(names)), names, rotation=35, ha="right", rotation_mode="anchor")
     ax.set_xlim(-0.5, len(names) - 0.5)
@@ -122,7 +122,7 @@ def published_marks(ax: Axes, values: Sequence[float]) -> None:
 def curves(ax: Axes, table: pd.DataFrame, y: str, label: str = "", **style: Any) -> None:
     """A line for each seed, against the training step."""
     for number, (_, rows) in enumerate(table.groupby("seed")):
-        ax.plot(rows.step, rows[y], label="" if number else label, **{"color": "black", "alpha": 0.8} | style)
+        ax.plot(rows.step, rows[y], label="" if number else label, **dict[str, Any](color="black", alpha=0.8) | style)
     ax.xaxis.set(major_locator=MaxNLocator(4, integer=True), major_formatter=EngFormatter(sep=""), label_text="step")
 
 

@@ -107,7 +107,7 @@ def _settings(record: dict[str, Any]) -> dict[str, Any]:
     """A run's settings. One that was stored before a setting existed had its default."""
     if "kind" in record:
         return dict(record["config"])
-    defaults = Config().model_dump()
+    defaults = Config.model_validate({}).model_dump()
     return (
         defaults
         | record["config"]

@@ -155,7 +155,7 @@ def _against_settings(models: pd.DataFrame, scores: pd.DataFrame, varied: Sequen
     measures = {"the map: held-out R²": models.assign(score=models.probe_r2, guess=models.probe_r2_untrained)}
     measures |= {f"{task}: score": rows for task, rows in scores.groupby("task", sort=False)}
     across, rows_each = min(len(measures), 3), -(-len(measures) // 3)
-    figure, entries = page(0.6 + 2.6 * rows_each * len(varied)), {}
+    figure, entries = page(0.6 + 2.6 * rows_each * len(varied)), dict[str, Any]()
     for number, name in enumerate(varied):
         others, values = ["tasks", *(other for other in varied if other != name)], models[name].unique().tolist()
         lines = list(zip(models[others].drop_duplicates().to_numpy().tolist(), cycle(COLOURS)))
@@ -220,7 +220,8 @@ def sweep(
     if isinstance(study, str) and (":" in study or study.endswith((".py", ".ipynb"))):
         study, called = find(study, Study, "study"), Path(study).name
     if (tasks := list(tasks)) and isinstance(study, str):
-        study, called = Study(study, tasks), study
+        called = study
+        study = Study(called, tasks)
     if isinstance(study, Study):
         flags = [word for each in tasks for word in ("--tasks", ",".join(task.name for task in get_tasks(each)))]
         mine = replace(study, combinations=tasks or study.combinations, vary=vary or study.vary)

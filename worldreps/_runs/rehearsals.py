@@ -15,7 +15,7 @@ from contextlib import redirect_stderr
 from functools import partial
 from importlib import import_module
 from itertools import count
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -112,7 +112,7 @@ def _decoder(runs: str) -> Iterator[Any]:
     yield _filled(Decoder(Architecture(20, 6, 32, 4, 24, 100)))(torch.arange(120).view(2, 60) ** 2 % 19)
     for positions in "learned", "none":
         variant = Architecture(20, 1, 8, 2, 8, positions=positions, norm="layer", feed_forward="plain")
-        yield _filled(Decoder(variant)).run_with_cache(torch.arange(12).view(2, 6))[0]
+        yield cast(Decoder, _filled(Decoder(variant))).run_with_cache(torch.arange(12).view(2, 6))[0]
 
 
 def _loss(runs: str) -> Iterator[Any]:

@@ -48,7 +48,7 @@ def _picture() -> Any:
 
     class Picture(AnyWidget):
         _esm = f"{get_plotlyjs()}\n;const plotly = window.Plotly;\n{_VIEW}"
-        figure = Dict({"data": [], "layout": {}}).tag(sync=True)
+        figure: Any = Dict({"data": [], "layout": {}}).tag(sync=True)
 
     return Picture
 

@@ -197,7 +197,8 @@ _MAIN = StudyPlan(
     "permutations",
     "Models of 1 to 16 statistics from each of two pools, their few-shot fine-tunes, and sixteen specialists.",
     steps,
-    **(_SHARED | {"tables": (*_SHARED["tables"], SPECIALISTS, SYMMETRIES, ACROSS_POOLS)}),
+    _SHARED["settings"],
+    (*_SHARED["tables"], SPECIALISTS, SYMMETRIES, ACROSS_POOLS),
     claims=CLAIMS,
     figures=("3_companions/01_permutations_and_integers", "3_companions/02_alignment"),
 )
