@@ -77,7 +77,7 @@ def as_published():
     trio = pd.concat([usual, pairs.assign(taught=False)], ignore_index=True)
     mirrored = usual.assign(role=_why_study.MIRRORED, improvement=0.8)
     new_tasks = {"distance": 0.1, "angle": 0.8, "manhattan": 0.1, "bearing": 0.1, "triangle": 0.7, "rough": 0.1}
-    conditions = {"usual": (0.1, 0.6), "laptop parent": (0.4, 0.8), "largest island": (0.1, 0.8)}
+    conditions = {"usual": (0.1, 0.6), "laptop parent": (0.4, 0.8), "large island": (0.1, 0.8)}
     conditions |= {"short budget": (0.1, 0.6), "long budget": (0.1, 0.8)}
     return {
         "shapes": pd.DataFrame({"tasks": ["distance", "angle"], "breadth": [0.1, 0.7], "rank": 15, "seed": 0}),

@@ -1,9 +1,11 @@
 import csv
 import io
 import json
+import os
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -83,8 +85,8 @@ def hostile(tmp_path):
         ("sweep pretraining --workers 0", "--workers 0"),
         ("sweep pretraining --force --redraw", "Choose one"),
         ("sweep pretraining --set stepz=1", "Did you mean 'steps'"),
-        ("sweep pretraining-plain --preset smoke --reports empty.csv", "Cannot keep reports in"),
-        ("sweep pretraining-plain --preset smoke --scheduler nonsense://", "No Dask scheduler answers"),
+        ("sweep pretraining-faithful --preset smoke --reports empty.csv", "Cannot keep reports in"),
+        ("sweep pretraining-faithful --preset smoke --scheduler nonsense://", "No Dask scheduler answers"),
         ("run --columns lat=Breite", "no world file"),
         ("run --world pole.csv --columns lat", "Write them as name=Ort"),
         ("run --tasks nowhere.py:taxicab", "there is no file nowhere.py"),
@@ -138,7 +140,7 @@ def test_names_stay_text_in_the_report(hostile):
 def test_a_finished_run_gives_its_report_without_a_kernel(cli, smoke_run, tmp_path, monkeypatch):
     executed = []
     monkeypatch.setattr(
-        "worldreps._plumbing.launch.execute", lambda source, _, target, **more: executed.append(target.touch())
+        "worldreps._plumbing.launch.execute", lambda source, _, target, *more, **named: executed.append(target.touch())
     )
     for _ in range(2):  # the first only adds the notebook that the run lacks
         status, out, err = cli(f"run --preset smoke --runs {smoke_run.folder.parent} --out here")
@@ -221,8 +223,8 @@ def test_a_report_never_goes_into_another_run(cli, smoke_run):
 def test_a_finished_run_is_reused_from_a_store_that_cannot_be_written(cli, smoke_run, tmp_path, monkeypatch):
     folder = shutil.copytree(smoke_run.folder, tmp_path / "store" / smoke_run.folder.name)
     (tmp_path / "store/.locks").touch()  # permissions would not stop root, and this does
-    monkeypatch.setattr("os.access", lambda path, mode: "store" not in str(path).removeprefix(str(tmp_path)))
+    monkeypatch.setattr("os.access", lambda path, mode: mode != os.W_OK or "store" not in Path(path).parts)
     before = {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
     status, out, err = cli("run --preset smoke --runs store --out out")
-    assert status == 0 and "Reusing" in err and (tmp_path / "out/report.html").exists()
+    assert status == 0 and "Reusing" in err and (tmp_path / "out/report.html").exists(), err
     assert {path: path.stat().st_mtime_ns for path in folder.rglob("*")} == before

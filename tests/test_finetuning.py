@@ -124,8 +124,9 @@ def test_a_name_depends_on_the_parent_and_the_lesson_but_not_on_the_hardware(smo
 def test_a_sweeps_step_names_the_run_that_its_notebook_will_make():
     steps = open_results("atlantis", "smoke", 1, "lr=0.002 finetune.lr=0.003").steps
     step = next(step for step in steps if step.needs and step.parameters["tasks"] == "crossing")
-    assert step.parameters["settings"] == ["lr=0.002", "finetune.lr=0.003"]
-    job = plan_finetuning(plan("smoke", step.parameters["parent"], 1, "lr=0.002"), "crossing", 1, "lr=0.003")
+    assert step.parameters["settings"] == ["lr=0.002", "finetune.lr=0.003", "finetune.island=3"]
+    parent = plan("smoke", step.parameters["parent"], 1, "lr=0.002")
+    job = plan_finetuning(parent, "crossing", 1, "lr=0.003 island=3")
     assert (step.folder.name, step.needs[0].folder.name) == (job.name, job.parent.name)
     for step in (step for step in steps if step.needs and step.role):
         before, after = split_settings(step.parameters["settings"])

@@ -18,8 +18,8 @@ from worldreps.job import plan
 from worldreps.model import Architecture, Decoder, _fused, _kernels
 from worldreps.pretraining import Experiment
 from worldreps.qwen2 import _qwen2_name, to_qwen2
-from worldreps.training._fast import choose_loss, fused_loss, make_tree, tree_loss
-from worldreps.training._loss import Batch, _can_compile, plain_loss
+from worldreps.training._fast import _can_compile, choose_loss, fused_loss, make_tree, tree_loss
+from worldreps.training._loss import Batch, plain_loss
 
 needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")
 TINY = Architecture(vocabulary=20, layers=2, width=32, heads=2, mlp=24, rope_base=100)

@@ -125,7 +125,7 @@ _ATLANTIS = [
             "divergence-needs-precision": "Angle leads by {measured:z.2f} on the precise parent, and by {control:z.2f} "
             "on the rough one.",
             "harm-needs-a-small-island": "The pair scores {measured:+.2f} against angle on the small island, and "
-            "{control:+.2f} on the largest.",
+            "{control:+.2f} on a large one.",
             "harm-needs-a-short-budget": "It scores {measured:+.2f} on the short budget, and {control:+.2f} on the "
             "long one.",
         },

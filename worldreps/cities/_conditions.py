@@ -38,8 +38,7 @@ def steps(preset: str, seed: int, settings: list[str], runs: Path) -> list[Step]
         "": (seven, {}),
         "laptop parent": (rough, usual.model_dump(exclude={*HARDWARE, "island"}) | {"new_cities": same_share}),
         "halfway parent": (seven, {"from_step": saved[(len(saved) - 1) // 2]}),
-        "larger island": (seven, {"new_cities": 4 * usual.new_cities}),
-        "largest island": (seven, {"new_cities": 9 * usual.new_cities}),
+        "large island": (seven, {"new_cities": 9 * usual.new_cities}),
         "short budget": (seven, budget(1 / 4)),
         "long budget": (seven, budget(3)),
     }
@@ -93,13 +92,13 @@ def _harm_is_greater(tables: Tables, seed: int, role: str, other: str) -> Trial:
     "harm-needs-a-small-island",
     says="Distance spoils angle on a small island, and less on a large one.",
     rule="The deviation of distance with angle on the usual island is at least 0.05 below both 0 and that on the "
-    "largest island.",
+    "large island.",
     published="",
     measured="deviation on the usual island",
-    control="on the largest",
+    control="on the large one",
 )
 def _needs_a_small_island(tables: Tables, seed: int) -> Trial:
-    return _harm_is_greater(tables, seed, "usual", "largest island")
+    return _harm_is_greater(tables, seed, "usual", "large island")
 
 
 @CLAIMS.add(

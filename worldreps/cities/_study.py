@@ -40,7 +40,7 @@ def _parent(preset: str, seed: int, settings: list[str], runs: Path) -> list[Ste
 
 
 def _singles(preset: str, seed: int, settings: list[str], runs: Path) -> list[Step]:
-    combos = [*TASKS, *(f"{partner},crossing" for partner in _atlantis_study.TRIO[:2])]
+    combos = [*TASKS, f"{_atlantis_study.TRIO[seed % 3]},crossing"]  # so that three seeds try three partners
     return [few_tasks_step(preset, tasks, seed, settings, runs) for tasks in combos]
 
 # %% ../../nbs/api/8_papers/1_cities/12_studies.ipynb #77c44f21
@@ -73,7 +73,7 @@ _PRETRAINING = [
     ),
     _study(
         "pretraining-singles",
-        "Each task alone, and crossing beside distance or angle, with the paper's loss and no curriculum.",
+        "Each task alone, and crossing beside another on each seed, with the paper's loss and no curriculum.",
         _singles,
         tables=(*tables.RECORDS, *_SINGLES, tables.SHAPES),
         claims=CLAIMS.without("seven-task-map", *_CONVERGENCE),

@@ -25,7 +25,7 @@ from ..config import parse_settings
 from ..errors import InputError
 from .analysis import angles, fixed_points, ood_probe, selectivity, sparseness
 from .runs import EVIDENCE, EvidenceRun
-from .theory import _span_of, ideal_r_squared, r_squared, trilaterate
+from .theory import ideal_r_squared, r_squared, span_of, trilaterate
 
 # %% ../../nbs/api/8_papers/5_evidence/06_tables.ipynb #01076451
 _Changes = dict[str, Any]
@@ -103,7 +103,7 @@ def _measures(folder: Path, finished: int) -> dict[str, float]:
     config, trials, normals = run.config, run.trials(), run.world.normals.double().numpy()
     points, (state, untrained) = trials.latents.numpy(), (run.states(trials, step)[:, -1] for step in (None, 0))
     averaged = trials.inputs[:, 1:-1, -(config.features if run.world.encoder else config.latents) :].mean(1).numpy()
-    everywhere, (inside, outside) = probe(state, points).predictions, _span_of(normals)
+    everywhere, (inside, outside) = probe(state, points).predictions, span_of(normals)
     found = {"accuracy": run.metrics["accuracy"], "ood": ood_probe(state, points), "id": r_squared(everywhere, points)}
     found |= {"untrained": ood_probe(untrained, points), "averaged": ood_probe(averaged, points)}
     found |= {f"ridge_{ridge:g}": ood_probe(state, points, ridge) for ridge in (1e-4, 1e-2, 1)}
