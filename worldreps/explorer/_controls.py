@@ -20,8 +20,11 @@ from ..world._regions import palette
 # %% ../../nbs/api/9_appendix/16_explorer/3_controls.ipynb #37bcbcca
 _VIEW = """
 export default {
-  render({ model, el }) {
-    const plot = el.appendChild(document.createElement("div"));
+  async render({ model, el }) {
+    const source = URL.createObjectURL(new Blob([model.get("library")], { type: "text/javascript" }));
+    await import(source);
+    URL.revokeObjectURL(source);
+    const plotly = window.Plotly, plot = el.appendChild(document.createElement("div"));
     const config = { displaylogo: false, showSendToCloud: false };
     const draw = () => {
       const { data, layout } = structuredClone(model.get("figure"));
@@ -44,10 +47,10 @@ export default {
 def _picture() -> Any:
     """The class of the widget. It is made here, since anywidget is an extra."""
     from anywidget import AnyWidget
-    from traitlets import Dict
+    from traitlets import Dict, Unicode
 
     class Picture(AnyWidget):
-        _esm = f"{get_plotlyjs()}\n;const plotly = window.Plotly;\n{_VIEW}"
+        _esm, library = _VIEW, Unicode(get_plotlyjs()).tag(sync=True)
         figure: Any = Dict({"data": [], "layout": {}}).tag(sync=True)
 
     return Picture
