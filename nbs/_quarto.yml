@@ -2,7 +2,7 @@
 project:
   type: website
   output-dir: _docs
-  pre-render: cp -R ../reports .
+  pre-render: ../nbs/copy_reports.py
   render: ["**/*.ipynb", "reports/**/*.md"]
   resources: ["reports/**/*.csv", "reports/**/views.html"]
 
@@ -27,7 +27,7 @@ website:
       - {href: index.ipynb, text: Start here}
       - section: Results
         contents:
-          - {href: reports/README.md, text: The headlines}
+          - {href: reports/index.md, text: The headlines}
           - {href: reports/cities.md, text: Cities}
           - {href: reports/permutations-and-integers.md, text: Permutations and integers}
           - {href: reports/evidence.md, text: Noisy evidence}

@@ -1,6 +1,6 @@
 -- In the repository, reports/ lies beside nbs/. On the site it lies among the notebooks, so links between the two lose a level.
 local function moved(target)
-  return (target:gsub("^%.%./([./]*reports/)", "%1"):gsub("^%.%./nbs/", "../"))
+  return (target:gsub("^%.%./([./]*reports/)", "%1"):gsub("^%.%./nbs/", "../"):gsub("README%.md$", "index.md"))
 end
 
 function Link(link)

@@ -77,7 +77,7 @@ def test_the_smoke_sweep_makes_every_figure_and_needs_its_runs_only_once(tmp_pat
         )
         assert drawn == committed and bool(drawn) == bool(study.figures), name
     ledger = read_table(reports / "claims.csv")
-    assert set(CLAIMS) < set(ledger.claim) and set(ledger.verdict) == {"inconclusive"}
+    assert set(CLAIMS) < set(ledger.claim) and set(ledger.verdict) == {"inconclusive", "not tested"}
     assert len(list(reports.glob("*/*/views.html"))) == 2 and (reports / "diversity.png").exists()
     assert not [link for page in reports.rglob("*.md") for link in broken_links(page)]
 

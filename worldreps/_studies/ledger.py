@@ -49,6 +49,7 @@ class Claim(NamedTuple):
     measured: str  # what the number is
     control: str  # and what it is set beside
     once: bool = False  # whether it trains nothing, so that seeds do not come into it
+    tested: bool = True
 
 
 def _spaced(values: pd.Series) -> str:
@@ -61,6 +62,7 @@ def row(results: Results, name: str, claim: Claim, trials: Sequence[Trial | None
     words = [f"{name}-{ending}" if results.study.follow_up else name, *([] if smoke else results.settings)]
     table = pd.DataFrame([t[:2] if t else (None, None) for t in trials], columns=["measured", "control"], dtype=float)
     control, beside = table.control.mean(), pd.DataFrame([trial.beside if trial else {} for trial in trials])
+    judged = verdict(trials, bool(claim.published), claim.once)
     return {
         "study": study,
         "claim": " ".join([*words, *results.code.split()]),
@@ -70,7 +72,7 @@ def row(results: Results, name: str, claim: Claim, trials: Sequence[Trial | None
         "seeds": sum(trial is not None for trial in trials),
         "control": f"{claim.control}: {'none' if pd.isna(control) else format(control, '.3g')}",
         "preset": results.preset,
-        "verdict": "inconclusive" if smoke else verdict(trials, bool(claim.published), claim.once),
+        "verdict": ("inconclusive" if smoke else judged) if claim.tested else "not tested",
         "says": claim.says,
         "rule": claim.rule,
         "what": claim.measured,

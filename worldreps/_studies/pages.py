@@ -112,11 +112,10 @@ def _paper_page(paper: Paper, reports: Path, folders: Mapping[str, Path]) -> Ite
         yield f"## {section.title}"
         for _, row, sentence in _claims(section, folders):
             theirs = f"Published: {row.published}." if pd.notna(row.published) else "This hypothesis is our own."
-            yield (
-                f"**{row.says}** {theirs} {sentence}\n\n- Verdict: {_verdict(row)}.\n- Each seed's "
-                f"{seed_by_seed(row)}.\n"
-                f"- The rule: {row.rule}"
-            )
+            details = [f"Verdict: {_verdict(row)}.", f"Each seed's {seed_by_seed(row)}.", f"The rule: {row.rule}"]
+            if row.verdict == "not tested":
+                details = ["Verdict: **not tested**.", details[-1]]
+            yield f"**{row.says}** {theirs} {sentence}\n\n- " + "\n- ".join(details)
         if (picture := folder / f"{section.figure}.png").exists():
             yield _picture(picture, reports)
         told = f" [The notebook]({_link(notebook, reports)}) draws it and discusses it." * notebook.exists()
@@ -136,7 +135,7 @@ _INTRODUCTION = """# Results
 We test the published findings on models that a laptop can train. Each finding has a rule, which was written before its
 runs and is tried on each seed. A finding is **reproduced** if its rule holds on every seed, **not reproduced** if it
 fails on most, and otherwise **inconclusive**. One seed is never enough to reproduce one. Hypotheses of our own are
-*supported* or not, in the same way.
+*supported* or not, in the same way. A finding whose experiment we could not set up is **not tested**.
 
 Our models are much smaller than the papers', so "not reproduced" means *not at our scale*. Our numbers here are means
 over seeds. Each paper's page has every seed's, and [claims.csv](claims.csv) has every verdict."""

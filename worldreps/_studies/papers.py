@@ -407,7 +407,16 @@ _BOOLEAN = Paper(
             },
         ),
         Section(
-            "Predicting motion", "boolean", _BITS, "physics", {"parabolic-motion": _RATIO, "elastic-collision": _RATIO}
+            "Predicting motion",
+            "boolean",
+            _BITS,
+            "physics",
+            {
+                "parabolic-motion": "",
+                "elastic-collision": "",
+                "parabolic-motion-our-variant": _RATIO,
+                "elastic-collision-our-variant": _RATIO,
+            },
         ),
     ],
     ["low-degree-identifies", "error-falls-with-tasks", "polynomial-extrapolation"],

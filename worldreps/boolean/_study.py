@@ -160,9 +160,13 @@ for _name, _motion, _published in [
         "the ratio of the errors",
         "in distribution",
     )
-    _unnormed = _claim._replace(says=f"{_claim.says[:-1]}, when neither has layer norms.", published="")
-    CLAIMS[_name] = _claim, partial(_predicts, _motion, True)
-    CLAIMS[f"{_name}-no-norm"] = _unnormed, partial(_predicts, _motion, False)
+    _untested = _claim._replace(
+        rule="None. We could not learn the paper's set-up, and in ours a square unit cannot help.", tested=False
+    )
+    CLAIMS[_name] = _untested, lambda tables, seed: Trial(float("nan"), float("nan"), None)
+    for _ending, _norm, _where in ("our-variant", True, "in our set-up"), ("no-norm", False, "with no layer norms"):
+        _ours = _claim._replace(says=f"{_claim.says[:-1]}, {_where}.", published="")
+        CLAIMS[f"{_name}-{_ending}"] = _ours, partial(_predicts, _motion, _norm)
 
 # %% ../../nbs/api/8_papers/6_boolean/08_study.ipynb #f7f65ae7
 STUDIES = [

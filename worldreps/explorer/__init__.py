@@ -145,7 +145,7 @@ class _Explorer:
             try:
                 if side in picked:
                     replies.append(reply := {"run": name} | self.reply(name, subject, task, picked[side], scene.step))
-                    title += f"\n{task.name}: the model says {reply['model']}, and the truth is {reply['truth']}"[:90]
+                    title += f"\n{task.name}: the model says {reply['model']}\nand the truth is {reply['truth']}"[:90]
             except InputError as error:
                 notes.append(str(error))
             overlays = _overlays(subject, scene, task, picked.get(side, []), view == MAP, atlantis)

@@ -61,7 +61,7 @@ class Canvas:
         note = {"xref": "paper", "yref": "paper", "y": 1, "yanchor": "bottom", "xanchor": "center", "showarrow": False}
         camera = {"camera": {"eye": {"x": 0, "y": -1.5, "z": 1.6}}}
         figure.update_layout(template="plotly_white", height=520, autosize=True, showlegend=False, hovermode="closest")
-        figure.update_layout(margin={"l": 60, "r": 10, "t": 60, "b": 45}, annotations=[note | {"text": ""}] * 2)
+        figure.update_layout(margin={"l": 60, "r": 10, "t": 80, "b": 45}, annotations=[note | {"text": ""}] * 2)
         figure.update_layout(scene=camera, scene2=camera, xaxis2={"visible": False}, yaxis2={"visible": False})
 
     def arrange(self, sides: int, flat: bool) -> None:
