@@ -94,7 +94,7 @@ def verdict_in_words(claim: pd.Series) -> str:
     """A row of verdicts.csv as an item of a Markdown list."""
     source = f"Published: {claim.published}." if pd.notna(claim.published) else "The hypothesis is our own."
     lines = [f"**{claim.verdict.capitalize()}:** {claim.says}", source]
-    lines += [f"Our seeds' {seed_by_seed(claim)}."] * (claim.verdict != "not tested")
+    lines += [f"Seed by seed, {seed_by_seed(claim)}."] * (claim.verdict != "not tested")
     return "\n  - ".join([f"- {lines[0]}", *lines[1:], f"The rule `{claim.claim}`: {claim.rule}"])
 
 # %% ../nbs/api/7_studies/6_findings.ipynb #1ecf5e21

@@ -179,4 +179,4 @@ def views(axes: Sequence[Axes], points: pd.DataFrame, title: str) -> None:
         ax.set(aspect="auto", xlim=axes[1].get_xlim(), xticks=[], yticks=[])  # its two axes have different units
     for ax in axes:  # smaller dots in a smaller panel
         cities: Any = ax.collections[0]
-        cities.set_sizes(cities.get_sizes() * min(2.4 * ax.get_position().width + 0.1, 1))
+        cities.set_sizes(cities.get_sizes() * min((2.4 * ax.get_position().width + 0.1) * max(200 / len(points), 1), 1))

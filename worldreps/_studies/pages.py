@@ -112,7 +112,7 @@ def _paper_page(paper: Paper, reports: Path, folders: Mapping[str, Path]) -> Ite
         yield f"## {section.title}"
         for _, row, sentence in _claims(section, folders):
             theirs = f"Published: {row.published}." if pd.notna(row.published) else "This hypothesis is our own."
-            details = [f"Verdict: {_verdict(row)}.", f"Each seed's {seed_by_seed(row)}.", f"The rule: {row.rule}"]
+            details = [f"Verdict: {_verdict(row)}.", f"Seed by seed, {seed_by_seed(row)}.", f"The rule: {row.rule}"]
             if row.verdict == "not tested":
                 details = ["Verdict: **not tested**.", details[-1]]
             yield f"**{row.says}** {theirs} {sentence}\n\n- " + "\n- ".join(details)

@@ -219,7 +219,7 @@ _CITIES = Paper(
 )
 
 # %% ../../nbs/api/8_papers/9_papers.ipynb #e4362127
-_RISES = "From 1 task to 16, R² changes by {measured:+.2f}. It ends {control:+.2f} from the untrained network's."
+_RISES = "R² with 16 tasks is {measured:+z.2f} against one task, and {control:+z.2f} against the untrained network."
 _COLLAPSES = "Accuracy is {control:.0%} at the trained sizes, and {measured:.0%} on longer inputs."
 _BOTH, _SMALLER = (
     "3_companions/01_permutations_and_integers",
@@ -242,14 +242,14 @@ _SYMBOLIC = Paper(
             "integers",
             _BOTH,
             "probes",
-            {"probe-rises-with-tasks": f"Integers: {_RISES}"},
+            {"probe-rises-with-tasks": f"For integers, {_RISES}"},
         ),
         Section(
             "What can be decoded: permutations",
             "permutations",
             _BOTH,
             "probes",
-            {"probe-rises-with-tasks": f"Permutations: {_RISES}"},
+            {"probe-rises-with-tasks": f"For permutations, {_RISES}"},
         ),
         Section(
             "What transfers: integers",

@@ -26,7 +26,7 @@ def _model(tables: Tables, seed: int, tasks: str) -> pd.Series:
 # %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #633467a7
 @CLAIMS.add(
     "map-emerges",
-    says="Coordinates become linearly decodable on the angle task, and are not before training.",
+    says="Training on angles alone builds a map that a linear probe can read.",
     rule="On angle, held-out R² is at least 0.9 after training and under 0.1 before.",
     published="R² 0.99",
     measured="held-out R²",
@@ -47,10 +47,10 @@ def _halfway(steps: pd.Series, curve: pd.Series, start: float) -> float:
 
 @CLAIMS.add(
     "probe-leads-accuracy",
-    says="Probe R² rises before the error falls.",
+    says="The map forms before the answers improve.",
     rule="On angle, R² gets halfway from its first value to its last at an earlier step than the error gets halfway "
     "from that of guessing to its last. It is tried only if R² ends at 0.5 or more.",
-    published="R² rises first",
+    published="R² rises during the plateau",
     measured="steps by which R² leads",
     control="final R² with shuffled cities",
 )
@@ -131,7 +131,7 @@ def _crossing(tables: Tables, seed: int, partners: int) -> pd.DataFrame:
 
 @CLAIMS.add(
     "crossing-fails-alone",
-    says="Crossing stays at chance alone.",
+    says="The crossing task is not learnt alone.",
     rule="Trained alone, crossing's accuracy is under 0.6.",
     published="never learns",
     measured="accuracy",
@@ -144,7 +144,7 @@ def _crossing_fails(tables: Tables, seed: int) -> Trial:
 
 @CLAIMS.add(
     "crossing-learns-with-partner",
-    says="Crossing learns beside another task.",
+    says="Crossing is learnt beside another task.",
     rule="Over the pairs that hold crossing, its median accuracy is at least 0.7.",
     published="learns with any partner",
     measured="median accuracy in a pair",
@@ -157,7 +157,7 @@ def _crossing_learns(tables: Tables, seed: int) -> Trial:
 
 @CLAIMS.add(
     "multitask-convergence",
-    says="CKA between models that share no task rises from one task to two, and holds or rises at three.",
+    says="Models that share no task grow more alike as each is given more tasks.",
     rule="Between a seed's models that share no task, mean CKA rises by at least 0.05 from one task to two, and falls "
     "by no more than 0.05 from two to three.",
     published="CKA 0.48, 0.87 and 0.85 for one, two and three tasks",
@@ -197,6 +197,11 @@ def _vary(ending: str, says: str, change: str, **options: str) -> None:
     CLAIMS[f"multitask-convergence-{ending}"] = claim, partial(_converges, **options)
 
 
-_vary("learnt-only", "Models that learnt converge too.", "without models that learnt no task", models="learnt")
+_vary(
+    "learnt-only",
+    "They grow more alike even if those that learnt nothing are left out.",
+    "without models that learnt no task",
+    models="learnt",
+)
 for _name in list(MEASURES)[1:]:
     _vary(_name, f"Convergence also shows under {_name}.", f"with {_name} for CKA", measure=_name)
