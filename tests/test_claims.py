@@ -126,7 +126,6 @@ SPOILERS = [
     ("threads-and-sheets", "shapes", "tasks == 'distance'", "breadth", 0.25),
     ("threads-and-sheets", "shapes", "tasks == 'angle'", "breadth", 0.39),
     ("real-region-diverges", "elsewhere_transfer", "tasks == 'distance'", "improvement", 0.41),
-    ("real-region-harms", "elsewhere_transfer", "error == 500", "improvement", 0.7),
     ("distance-carries-a-mirrored-island", "elsewhere_transfer", "tasks == 'distance'", "improvement", 0.29),
     ("distance-carries-a-mirrored-island", "elsewhere_transfer", "tasks == 'angle'", "improvement", 1.31),
     ("two-cities-predicts", "new_task_transfer", "tasks == 'bearing'", "improvement", 0.46),

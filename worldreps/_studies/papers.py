@@ -140,8 +140,6 @@ _ATLANTIS = [
             "each other {control:z.2f}.",
             "real-region-diverges": "Transfer is {measured:.2f} from distance, and {control:.2f} from the weaker of "
             "angle and perimeter.",
-            "real-region-harms": "Against their better task, pairs score {measured:+.2f} with distance and "
-            "{control:+.2f} without.",
             "scattered-cities-segregate": "The probe misses them by {measured:.0f} grid units with distance, and by "
             "{control:.0f} without.",
             "distance-takes-a-shortcut": "Unknown IDs get {measured:.0%} of distance's gain, and up to {control:.0%} "

@@ -19,10 +19,9 @@ from .._runs.finetuning_job import FineTuningJob, plan_finetuning
 from .._studies.ledger import Claim, Trial
 from .._studies.rules import Rulebook, Tables, rows_of
 from .._studies.steps import Step
-from ._atlantis_claims import depends_on_task, harm
+from ._atlantis_claims import depends_on_task
 from worldreps.cities._atlantis_study import (
     TRIO,
-    TRIO_AND_PAIRS,
     finetune_of,
     island_number,
     on_island,
@@ -78,7 +77,7 @@ NEW_TASKS = manhattan, bearing, triangle, rough
 
 # %% ../../nbs/api/8_papers/1_cities/11_why_study.ipynb #774e0e9b
 REAL, MIRRORED, COURSE = "real country", "mirrored island", "learns the new tasks"
-AFTER_COURSE = "first island, after the new tasks", "second island, after the new tasks"
+AFTER_COURSE = "after the new tasks"
 
 
 def _course(parent: Job) -> FineTuningJob:
@@ -104,17 +103,16 @@ def steps(preset: str, seed: int, settings: list[str], runs: Path) -> list[Step]
     listed = [parent, *map(teach, TASKS), learner]
     listed += [teach(task, role, island) for island, role in enumerate(ISLANDS, 1) for task in TRIO]
     listed += [teach(pair, SCATTERED, scattered=True) for pair in combinations(TRIO, 2)]
-    listed += [replace(finetune_of(seven, tasks, after, runs, real), role=REAL) for tasks in TRIO_AND_PAIRS]
+    listed += [replace(finetune_of(seven, tasks, after, runs, real), role=REAL) for tasks in TRIO]
     listed += [replace(finetune_of(seven, task, after, runs, mirrored), role=MIRRORED) for task in TRIO[:2]]
-    for island, role in enumerate(AFTER_COURSE):
-        changes = after | {"island": island_number(seven, after, island)}
-        jobs = (plan_finetuning(course, task, seed, changes, None) for task in (*TRIO[:2], *NEW_TASKS))
-        listed += [replace(finetuning_step(job, learner), role=role) for job in jobs]
+    changes = after | {"island": island_number(seven, after)}
+    jobs = (plan_finetuning(course, task, seed, changes) for task in (*TRIO[:2], *NEW_TASKS))
+    listed += [replace(finetuning_step(job, learner), role=AFTER_COURSE) for job in jobs]
     return listed
 
 
 ELSEWHERE = per_run("elsewhere_transfer", in_role(REAL, MIRRORED), transfer_rows)
-NEW_TASK_TRANSFER = per_run("new_task_transfer", in_role(*AFTER_COURSE), transfer_rows)
+NEW_TASK_TRANSFER = per_run("new_task_transfer", in_role(AFTER_COURSE), transfer_rows)
 TABLES = per_run("models", lambda step: True, run_record), ELSEWHERE, NEW_TASK_TRANSFER
 
 # %% ../../nbs/api/8_papers/1_cities/11_why_study.ipynb #6669fa4c
@@ -179,16 +177,3 @@ def _mirrored(tables: Tables, seed: int) -> Trial:
 )
 def _real_diverges(tables: Tables, seed: int) -> Trial:
     return depends_on_task(_elsewhere(tables, seed, REAL))
-
-
-@CLAIMS.add(
-    "real-region-harms",
-    says="Distance spoils its partner in a real region too.",
-    rule="Among the pairs of distance, angle and perimeter, the mean deviation is -0.05 or less with distance, and at "
-    "least 0 without.",
-    published="all six pairs with distance do harm",
-    measured="deviation with distance",
-    control="without",
-)
-def _real_harms(tables: Tables, seed: int) -> Trial:
-    return harm(_elsewhere(tables, seed, REAL))
