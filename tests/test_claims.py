@@ -78,7 +78,7 @@ def as_published():
     mirrored = usual.assign(role=_why_study.MIRRORED, improvement=0.8)
     new_tasks = {"distance": 0.1, "angle": 0.8, "manhattan": 0.1, "bearing": 0.1, "triangle": 0.7, "rough": 0.1}
     conditions = {"usual": (0.1, 0.6), "laptop parent": (0.4, 0.8), "large island": (0.1, 0.8)}
-    conditions |= {"short budget": (0.1, 0.6), "long budget": (0.1, 0.8)}
+    conditions |= {"short budget": (0.1, 0.5)}
     return {
         "shapes": pd.DataFrame({"tasks": ["distance", "angle"], "breadth": [0.1, 0.7], "rank": 15, "seed": 0}),
         "elsewhere_transfer": pd.concat([trio.assign(role=_why_study.REAL), mirrored], ignore_index=True),
@@ -146,9 +146,9 @@ SPOILERS = [
     (
         "harm-needs-a-short-budget",
         "condition_transfer",
-        "role == 'long budget' and tasks == 'distance+angle'",
+        "role == 'short budget' and tasks == 'distance+angle'",
         "improvement",
-        0.64,
+        0.56,
     ),
     ("distance-diverges", "single_cka", "tasks == 'area'", "cka", 0.39),
     ("crossing-fails-alone", "scores", "tasks == 'crossing'", "score", 0.6),

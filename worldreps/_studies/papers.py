@@ -127,7 +127,7 @@ _ATLANTIS = [
             "harm-needs-a-small-island": "The pair scores {measured:+.2f} against angle on the small island, and "
             "{control:+.2f} on a large one.",
             "harm-needs-a-short-budget": "It scores {measured:+.2f} on the short budget, and {control:+.2f} on the "
-            "long one.",
+            "usual one.",
         },
     ),
     Section(

@@ -121,7 +121,7 @@ STUDIES = [
     ),
     _study(
         "atlantis-conditions",
-        "Distance, angle and the two together, with a rougher parent, a larger island or another budget.",
+        "Distance, angle and the two together, with a rougher parent, a larger island or a shorter budget.",
         _conditions.steps,
         tables=_conditions.TABLES,
         claims=_conditions.CLAIMS,
