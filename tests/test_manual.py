@@ -75,9 +75,9 @@ def test_the_readmes_python_runs(capsys):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("line", sorted(line for line in COMMANDS if not re.search(r" bench|ADDRESS", line)))
+@pytest.mark.parametrize("line", sorted(line for line in COMMANDS if not re.search(r" bench| runs\b|ADDRESS", line)))
 def test_each_command_works_in_small(line, tmp_path, monkeypatch):
-    """Runs are cut short and sweeps are dry. Other tests have whole sweeps, a cluster and the benchmarks."""
+    """Runs are cut short and sweeps are dry. Other tests have `runs`, whole sweeps, a cluster and the benchmarks."""
     cities = real_world(60).cities[["name", "lat", "lon"]]
     cities.to_csv(tmp_path / "cities.csv", index=False)
     cities.to_csv(tmp_path / "orte.csv", index=False, header=["Ort", "Breite", "Länge"])

@@ -118,7 +118,7 @@ def _decoder(runs: str) -> Iterator[Any]:
 def _loss(runs: str) -> Iterator[Any]:
     model: Any = _filled(Decoder(Architecture(20, 1, 8, 2, 8)))
     loss = plain_loss(model, Batch(torch.arange(120).view(4, 30) ** 2 % 19, _waves(4, 30).relu()))
-    yield from (loss, *torch.autograd.grad(loss, [model.embedding.weight]))
+    yield from (loss, 1000 * torch.autograd.grad(loss, [model.embedding.weight])[0])  # or a small edit would not show
 
 
 def _batches(runs: str) -> Iterator[Any]:
@@ -232,7 +232,7 @@ PARTS: Mapping[str, tuple[Callable[[str], Iterator[Any]], float]] = {
     "optimiser.soap": (partial(_optimiser, "soap"), 0.192196957),
     "loop.shared": (_loop, -7.752086253),
     "model.cities": (_decoder, 1.594139877),
-    "loss.cities": (_loss, 1.805619746),
+    "loss.cities": (_loss, -12.414730420),
     "batches.cities": (_batches, 85.955188226),
     "training.cities": (_pretraining, -9.911815135),
     "finetuning.cities": (_finetuning, 9.304797503),
