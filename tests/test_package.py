@@ -65,7 +65,7 @@ def test_the_export_check_notices_an_edited_and_a_stray_module(tmp_path):
     (tmp_path / "worldreps/stray.py").touch()
     with (tmp_path / "worldreps/data.py").open("a") as module:
         module.write("edited = True\n")
-    assert differences(tmp_path) == ["worldreps/stray.py", "worldreps/data.py"]
+    assert differences(tmp_path) == ["worldreps/data.py", "worldreps/stray.py"]
 
 
 def oldest_allowed():
