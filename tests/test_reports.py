@@ -116,7 +116,7 @@ def test_a_shipped_model_holds_the_map_that_it_says(preset):
     assert all(run.decoded(step).shape == (len(run.probed), 2) for step in run.curves.step)
 
 
-@pytest.mark.parametrize(("seed", "name"), enumerate(["faithful", "faithful-1", "faithful-2"]))
+@pytest.mark.parametrize(("seed", "name"), [(0, "faithful"), (1, "faithful-1"), (2, "faithful-2")])
 def test_a_faithful_parent_is_copied_and_never_trained(seed, name, monkeypatch):
     monkeypatch.setattr("worldreps.pretraining.Experiment", None)
     job = plan("faithful", seed=seed)
