@@ -52,7 +52,8 @@ body { font: 16px/1.5 system-ui, sans-serif; color: #1a1a1a; background: white; 
   padding: 0 1rem; overflow-wrap: break-word }
 p, li { max-width: 48rem } h1 { line-height: 1.2 } h2 { margin-top: 2.5rem } .answer { font-size: 1.2rem }
 .grid { display: grid; gap: .5rem; grid-template-columns: repeat(auto-fill, minmax(min(var(--least), 100%), 1fr)) }
-img { width: 100% } .legend { display: flex; flex-wrap: wrap; gap: 0 1rem; padding: 0; list-style: none }
+.number code { display: inline-block; min-width: 7ch } img { width: 100% }
+.legend { display: flex; flex-wrap: wrap; gap: 0 1rem; padding: 0; list-style: none }
 .legend i { display: inline-block; width: .7rem; height: .7rem; border-radius: 50%; margin-right: .3rem }
 table { border-collapse: collapse; font-size: 14px; width: 100%; max-width: 52rem } code { overflow-wrap: anywhere }
 td, th { padding: .3rem .4rem; text-align: left; vertical-align: top; border-bottom: 1px solid #ddd }
