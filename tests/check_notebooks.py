@@ -25,7 +25,7 @@ def differences(root):
 
 if __name__ == "__main__":
     root = Path(sys.argv[1] if sys.argv[1:] else Path(__file__).parent.parent)
-    if not list(root.glob("nbs/api/*.ipynb")):
+    if not list(root.glob("nbs/api/*/*.ipynb")):
         sys.exit("There are no notebooks in nbs/api.")
     if stale := differences(root):
         sys.exit(f"These do not match nbs/: {', '.join(stale)}. Edit the notebooks, then run `make export`.")

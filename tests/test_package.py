@@ -127,7 +127,7 @@ def test_the_speed_benchmark_writes_its_tables(tmp_path):
     race = pd.read_csv(tmp_path / "speed.csv")
     assert race.groupby("contender").size()[["worldreps", "transformers, padded"]].tolist() == [7, 7]
     assert page.strip() == (tmp_path / "speed.md").read_text("utf-8").strip()
-    assert (race.select_dtypes("number").max() > 0).all()
+    assert (race.rows_per_second > 0).all()
 
 
 @pytest.mark.full
