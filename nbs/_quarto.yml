@@ -12,6 +12,7 @@ format:
   html:
     theme: cosmo
     toc: true
+    code-overflow: wrap
     html-math-method: mathml
     grid: {body-width: 950px}
 

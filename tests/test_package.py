@@ -46,6 +46,9 @@ def test_help_imports_nothing_heavy():
 def test_notebooks_hold_no_widget_state_and_those_that_papermill_runs_keep_their_parameters():
     notebooks = {path: json.loads(path.read_text("utf-8")) for path in ROOT.glob("nbs/**/*.ipynb")}
     assert not [path for path, each in notebooks.items() if "#| exports\n" in each["cells"][-1]["source"]]  # or no site
+    assert {len(each["cells"][0]["source"]) for each in notebooks.values()} == {
+        3
+    }  # the site shows no more of that cell
     assert not any("widgets" in notebook["metadata"] for notebook in notebooks.values())
     assert {
         sum(cell["metadata"].get("tags") == ["parameters"] for cell in notebooks[path]["cells"]) for path in RUN
