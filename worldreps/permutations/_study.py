@@ -7,7 +7,6 @@ __all__ = ['SPECIALISTS', 'SYMMETRIES', 'ACROSS_POOLS', 'CLAIMS', 'STUDIES', 'st
 
 # %% ../../nbs/api/8_papers/3_permutations/02_study.ipynb #8df0f4f1
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import combinations, groupby
 from pathlib import Path
 from typing import Any
@@ -19,22 +18,21 @@ from .._studies.ledger import Trial
 from .._studies.results import StudyPlan
 from .._studies.rules import Tables, rows_of
 from .._studies.steps import Step
-from .._studies.tables import RUNS, Table, of_each_seed
+from .._studies.tables import Table, of_each_seed
 from ..analysis import cka
+from ..config import parse_settings
 from .statistics import RELATIONS
 from .world import PERMUTATIONS, pools
-from ..symbolic._claims import follow_up, shared_claims, shared_plan, with_mlp
+from ..symbolic._claims import shared_claims, shared_plan, with_mlp
 from worldreps.symbolic._tables import (
     COUNTS,
     LESSONS,
-    SCORES,
     SCRATCH,
     is_nested,
     job_of,
     model_steps,
     sizes_for,
     targets_of,
-    who,
     within_size,
 )
 from ..symbolic.questions import Numbers
@@ -51,8 +49,9 @@ def steps(preset: str, seed: int, settings: list[str], runs: Path) -> list[Step]
         for count in COUNTS:
             job = plan(PERMUTATIONS, preset, pool[:count], seed, settings)
             listed += model_steps(job, runs, f"pool {name}", other[:4], scratch=count == 1)
+    shorter = parse_settings(settings) | {"steps": -(-PERMUTATIONS.recipes(preset, settings)[0].steps // 4)}
     for task in _SPECIALISTS:
-        listed += model_steps(plan(PERMUTATIONS, preset, task, seed, settings), runs, "specialist")
+        listed += model_steps(plan(PERMUTATIONS, preset, task, seed, shorter), runs, "specialist")
     return listed
 
 # %% ../../nbs/api/8_papers/3_permutations/02_study.ipynb #75507889
@@ -119,23 +118,26 @@ def _few_shot(tables: Tables, seed: int) -> tuple[pd.Series, pd.Series, float]:
 @CLAIMS.add(
     "few-shot-rises-with-tasks",
     says="Accuracy after 20 examples of a new task rises from 1 to 16 tasks.",
-    rule="At the lower learning rate, the mean accuracy on the new tasks is at least 0.05 higher with 16 tasks "
+    rule="At the authors' learning rate, 1e-5, the mean accuracy on the new tasks is at least 0.05 higher with 16 "
+    "tasks "
     "than with one.",
     published="16.6% with one task, 33.6% with 16",
     measured="accuracy with 16 tasks",
     control="with one",
 )
 def _few_shot_rises(tables: Tables, seed: int) -> Trial:
-    accuracy = _few_shot(tables, seed)[0]["first"]
-    return Trial(accuracy[16], accuracy[1], bool(accuracy[16] - accuracy[1] >= 0.05))
+    taught, _, guess = _few_shot(tables, seed)
+    beside = {f"the rise at the {rate} rate": row[16] - row[1] for rate, row in taught.unstack().iloc[1:].iterrows()}
+    many, one = taught["first", 16], taught["first", 1]
+    return Trial(many, one, bool(many - one >= 0.05), beside | {"the majority answer": guess})
 
 
 @CLAIMS.add(
     "few-shot-beats-controls",
     says="Sixteen tasks make a better few-shot learner than no pretraining, or than guessing.",
-    rule="At its better learning rate, the model of 16 tasks is at least 0.02 above the majority answer, and as far "
+    rule="At its best learning rate, the model of 16 tasks is at least 0.02 above the majority answer, and as far "
     "above "
-    "training from scratch at either rate.",
+    "training from scratch at any rate.",
     published="",
     measured="accuracy with 16 tasks",
     control="the best control",
@@ -202,30 +204,4 @@ _MAIN = StudyPlan(
     claims=CLAIMS,
     figures=("3_companions/01_permutations_and_integers", "3_companions/02_alignment"),
 )
-_LONGER = follow_up(
-    _MAIN,
-    "longer",
-    "The models of sixteen tasks, with four times the steps. It asks whether they had only been trained too little.",
-    lambda usual, count: {"steps": 4 * usual["steps"]} if count == 16 else {},
-)
-
-
-def _gentler(preset: str, seed: int, settings: list[str], runs: Path) -> list[Step]:
-    lr = PERMUTATIONS.recipes(preset, settings)[1].lr
-    listed = steps(preset, seed, [*settings, f"finetune.lr={lr / 10:g}", f"finetune.second_lr={lr / 3:g}"], runs)
-    return [step for step in listed if step.role.startswith("pool") and who(step)["count"] in (1, 16)]
-
-
-_LOWER_RATE = replace(
-    _MAIN,
-    name="permutations-lower-rate",
-    about="Few-shot fine-tuning after one task and after sixteen, at a tenth of the learning rate, and at a third. The "
-    "authors "
-    "find their rise at a rate so low that a model of one task stays far below the majority answer.",
-    steps=_gentler,
-    tables=(RUNS, SCORES, LESSONS),
-    figures=(),
-    follow_up=True,
-    claims=CLAIMS.only("few-shot-rises-with-tasks").ours(),
-)
-STUDIES = [_MAIN, with_mlp(_MAIN), _LONGER, _LOWER_RATE]
+STUDIES = [_MAIN, with_mlp(_MAIN)]

@@ -22,7 +22,7 @@ _LAPTOP: dict[str, Any] = _PAPER | dict(
     shortest=6, longest=10, longest_test=14, base=20, markers=False, commas=False, context=20
 )
 _LAPTOP |= dict(layers=2, width=64, heads=4, mlp=128, dropout=0, init_sd=0.1, test_rows=250, checkpoints=4)
-_LAPTOP |= dict(steps=1200, batch=96, optimizer="soap", lr=5e-3, beta2=0.99, warmup=50, weight_decay=0.1)
+_LAPTOP |= dict(steps=4800, batch=96, optimizer="soap", lr=5e-3, beta2=0.99, warmup=50, weight_decay=0.1)
 _SMOKE: dict[str, Any] = _LAPTOP | dict(
     longest=7, longest_test=9, layers=1, width=16, mlp=16, steps=10, batch=16, warmup=2
 )
@@ -31,7 +31,7 @@ _LESSON: dict[str, Any] = dict(steps=200, batch=4, warmup=20, checkpoints=1)
 _BRIEF: dict[str, Any] = _LESSON | dict(steps=3, warmup=1, test_rows=20, device="cpu")
 
 _PRESETS = {
-    "laptop": (Config(**_LAPTOP), FewShot(**_LESSON, lr=1e-4, second_lr=3e-3)),
+    "laptop": (Config(**_LAPTOP), FewShot(**_LESSON, lr=1e-5, second_lr=3e-4, third_lr=3e-3)),
     "paper": (Config(**_PAPER), FewShot(**_LESSON, lr=1e-5, second_lr=3e-4)),
     "smoke": (Config(**_SMOKE), FewShot(**_BRIEF, lr=1e-4)),
 }

@@ -138,9 +138,9 @@ def _scores(step: Step) -> Iterator[dict[str, Any]]:
 
 
 def _lessons(step: Step) -> Iterator[dict[str, Any]]:
-    run = Stored(step.folder)
-    for number, row in enumerate(run.curves.drop(columns=["seconds", "cpu_seconds"]).to_dict("records")):
-        yield who(step) | {"rate": ("first", "second")[number % 2]} | row
+    rows = Stored(step.folder).curves.drop(columns=["seconds", "cpu_seconds"])
+    rows["rate"] = np.take(["first", "second", "third"], rows.groupby(["task", "repeat"]).cumcount())
+    yield from (who(step) | row for row in rows.to_dict("records"))
 
 
 SCORES = of_each("accuracy", lambda step: not step.needs, _scores)

@@ -50,8 +50,14 @@ class Config(BaseRecipe):
 class FewShot(BaseRecipe):
     """How a model is taught a new task from a few examples."""
 
-    second_lr: float = Field(3e-4, gt=0, description="every lesson is repeated at this rate")
+    second_lr: float = Field(3e-4, gt=0, description="every fine-tune is repeated at this learning rate")
+    third_lr: float = Field(0.0, ge=0, description="and at this one, unless it is 0")
     shots: int = Field(20, ge=1, le=100_000, description="examples of the new task")
-    repeats: int = Field(1, ge=1, le=1000, description="how often a lesson is given, each time with other examples")
+    repeats: int = Field(1, ge=1, le=1000, description="how often a task is taught, each time with other examples")
     validation: int = Field(0, ge=0, le=100_000, description="more examples, to pick a checkpoint; 0 keeps the last")
     test_rows: int = Field(2500, ge=10, le=100_000, description="held-out questions of the new task")
+
+    @property
+    def rates(self) -> list[float]:
+        """The learning rates to try. The claims are judged at the first."""
+        return [lr for lr in (self.lr, self.second_lr, self.third_lr) if lr]

@@ -95,12 +95,13 @@ def plan_lessons(parent: SymbolicJob, tasks: str | Iterable[str], scratch: bool 
     changes = departures(lessons, world.presets[parent.parameters["preset"]][1], PREFIX)
     own = {"settings": [*parent.parameters["settings"], *changes], "new": ",".join(names), "scratch": scratch}
     sample = _sample(world, config, names, [config.longest])
+    unused = {"device"} if lessons.third_lr else {"device", "third_lr"}
     return SymbolicJob(
         notebook="few_shot",
         parameters={**parent.parameters, **own},
         label=f"{parent.label}-{'scratch' if scratch else 'taught'}",
-        identity=[parent.name, scratch, names, lessons.model_dump(exclude={"device"}), sample],
-        cost=2 * len(names) * lessons.repeats * lessons.steps * (lessons.batch + 25) * 4,
+        identity=[parent.name, scratch, names, lessons.model_dump(exclude=unused), sample],
+        cost=len(lessons.rates) * len(names) * lessons.repeats * lessons.steps * (lessons.batch + 25) * 4,
         edits={**parent.edits, **edits_to([*training_parts(lessons.optimizer), "finetuning.symbolic"])},
         world=world,
         config=config,
@@ -214,7 +215,7 @@ def few_shot(job: SymbolicJob, runs: str | Path | None = None, force: bool = Fal
         for task, repeat in product(job.tasks, range(job.lessons.repeats)):
             lesson = Lesson(job.world, job.config, job.lessons, task, seed_from(task, repeat, job.seed))
             known = {"task": task, "repeat": repeat, "majority": majority(job.world, job.config, lesson.questions)}
-            rows += [known | lesson.teach(model, lr) for lr in (job.lessons.lr, job.lessons.second_lr)]
+            rows += [known | lesson.teach(model, lr) for lr in job.lessons.rates]
         table = pd.DataFrame(rows)
         return table, table[["seconds", "cpu_seconds"]].sum().to_dict()
 
