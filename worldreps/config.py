@@ -17,7 +17,7 @@ from .errors import InputError, check_name
 # %% ../nbs/api/4_training/1_settings.ipynb #209fa13c
 HARDWARE = {"device", "tree", "compile"}  # these change the speed, and the result only by rounding
 _OPTIONAL = {"prompt_from", "island", "read_under", "from_step"}  # at their defaults, not part of a run's name
-_OPTIONAL |= {"positions", "norm", "feed_forward"}
+_OPTIONAL |= {"positions", "norm", "feed_forward", "drawn_together", "third_lr"}
 
 
 def check_heads(width: int, heads: int) -> None:
@@ -51,6 +51,11 @@ class BaseRecipe(BaseModel):
         parts = min(self.checkpoints, self.steps)
         return [self.steps * part // parts for part in range(1, parts + 1)]
 
+    def deciding(self, exclude: Iterable[str] = ()) -> dict[str, Any]:
+        """The settings that go into a run's name."""
+        unused = {name for name, value in self if name in _OPTIONAL and value == type(self).model_fields[name].default}
+        return self.model_dump(exclude={*HARDWARE, *unused, *exclude})
+
     def check_memory(self, weights: int, activations: int) -> None:
         """Refuse a model of at least so many weights, and activations a row, if this machine cannot train it."""
         copies = {"adamw": 4, "muon": 4, "soap": 8}[self.optimizer]  # with the gradients and the optimiser's state
@@ -76,11 +81,6 @@ class Recipe(BaseRecipe):
 
     tree: bool = Field(True, description="on a CPU, compute shared prefixes once; false runs the plain model")
     compile: bool = Field(True, description="use the C kernels on a CPU, and torch.compile on a GPU")
-
-    def deciding(self, exclude: Iterable[str] = ()) -> dict[str, Any]:
-        """The settings that go into a run's name."""
-        unused = {name for name, value in self if name in _OPTIONAL and value == type(self).model_fields[name].default}
-        return self.model_dump(exclude={*HARDWARE, *unused, *exclude})
 
 # %% ../nbs/api/4_training/1_settings.ipynb #1dd18706
 class Config(Recipe):

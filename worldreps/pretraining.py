@@ -58,9 +58,6 @@ def ask_with_edits(
     return replies
 
 # %% ../nbs/api/6_runs/05_pretraining.ipynb #87085575
-_WORTH_FUSING = 200  # steps: fewer would not win back the seconds that compiling a whole block takes
-
-
 class Experiment:
     """A job's model, batches and loss, and the two callbacks that measure it."""
 
@@ -76,8 +73,8 @@ class Experiment:
         self.model = Decoder(shape, job.seed_for("weights"), config.init_sd).to(self.device)
         self.exam = to_batch(job.tests, self.tokenizer, config, config.steps)
         self.schedule: Schedule = rate
-        fuse = torch.get_num_threads() == 1 and config.precision == "float32" and config.steps >= _WORTH_FUSING
-        self.path, self.loss = choose_loss(self.model, self.exam.tokens.shape[1], config.compile, config.tree, fuse)
+        length, bfloat16 = self.exam.tokens.shape[1], config.precision == "bfloat16"
+        self.path, self.loss = choose_loss(self.model, length, config.compile, config.tree, bfloat16)
         self.objective = self.loss  # what training minimises
 
     def batches(self, start: int) -> Iterator[Batch]:

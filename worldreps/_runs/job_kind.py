@@ -6,9 +6,9 @@
 __all__ = ['Trainable', 'JobKind', 'JobKindRun']
 
 # %% ../../nbs/api/6_runs/13_other_worlds.ipynb #479b84d8
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -31,6 +31,7 @@ class Trainable(NamedTuple):
     loss: Loss
     batch: Callable[[torch.Generator], Any]  # drawn with this generator, which is on the CPU
     examine: Callable[[], Mapping[str, float]]  # numbers for the curves
+    split: Callable[[Any], Sequence[Any]] = lambda batch: [batch]  # if one draw holds the batches of several steps
 
 
 _Config = TypeVar("_Config", bound=BaseRecipe)
@@ -57,7 +58,7 @@ class JobKind(Generic[_Config]):
         config = self.config(preset, settings)
         config.check_memory(*self.size(config))
         given = {"preset": preset, "seed": check_seed(seed), "settings": departures(config, self.presets[preset])}
-        identity, cost = config.model_dump(exclude={"device"}), config.steps * self.cost(config)
+        identity, cost = config.deciding(), config.steps * self.cost(config)
         edits = edits_to([f"model.{self.name}", *training_parts(config.optimizer), f"training.{self.name}"])
         return NotebookJob(
             notebook=self.name, parameters=given, label=self.label(config), identity=identity, cost=cost, edits=edits
@@ -70,7 +71,11 @@ class JobKind(Generic[_Config]):
 
     @staticmethod
     def _batches(made: Trainable, seed: int, start: int) -> Iterator[Any]:
-        return (made.batch(torch.Generator().manual_seed(seed_from(seed, step))) for step in count(start))
+        def drawn(number: int) -> Sequence[Any]:
+            return made.split(made.batch(torch.Generator().manual_seed(seed_from(seed, number))))
+
+        first, skip = divmod(start, len(drawn(0)))
+        return islice(chain.from_iterable(map(drawn, count(first))), skip, None)
 
     def train(
         self,

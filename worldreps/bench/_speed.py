@@ -76,9 +76,7 @@ def _contenders(experiment: Experiment) -> dict[str, _Contender]:
         compiled = torch.compile(unmasked, dynamic=True)
         field["transformers, grouped and compiled"] = enter(theirs(), compiled, grouped)
     if config.compile and on_cpu:
-        fused = torch.compile(tree_loss, dynamic=True)
-        field["worldreps, no C compiler"] = enter(ours(), lambda model, batch: tree_loss(model, make_tree(batch)))
-        field["worldreps, torch.compile for kernels"] = enter(ours(), lambda m, batch: fused(m, make_tree(batch)))
+        field["worldreps, no C compiler"] = enter(ours(), tree_loss)
     if config.compile and not on_cpu:
         field["worldreps, not compiled"] = enter(ours(), plain_loss)
     if config.precision == "float32" and (has_bfloat16() or not on_cpu):

@@ -38,20 +38,28 @@ def _scores(x: np.ndarray, y: np.ndarray, fit: np.ndarray, held: np.ndarray, rid
     return np.array([r_squared(new @ (along / (powers + r * unit)[:, None]) + mean, y[held]) for r in ridges])
 
 
-def ood_probe(states: ArrayLike, latents: ArrayLike, ridge: float | None = None) -> float:
-    """The median r² on a region that the probe never saw. `ridge` is a penalty, over the states' variance."""
+def ood_probe(states: ArrayLike, latents: ArrayLike, ridge: float | None = None, extra: int = 0) -> float:
+    """The median r² on a region that the probe never saw. `ridge` is a penalty, over the states' variance.
+
+    The last `extra` rows, if any, name the orthants to hold out. They are scored, and never fitted.
+    """
     x, y = _pair(states, latents)
     if ridge is not None and not 0 < ridge < np.inf:
         raise InputError(f"ridge={ridge} is impossible. It must be a positive number.")
-    x, quadrant, scores = standardised(x)[0], (y > 0) @ 2.0 ** np.arange(y.shape[1]), []
-    regions = [quadrant == number for number in range(4)] if y.shape[1] == 2 else list((y > 0).T)
+    if not 0 <= extra < len(x):
+        raise InputError(f"extra={extra} is impossible. It must be fewer than the {len(x)} rows, and not negative.")
+    x, fitted, scores = standardised(x)[0], np.arange(len(x)) < len(x) - extra, []
+    scored = ~fitted if extra else fitted
+    orthants = [((y > 0) == signs).all(1) for signs in np.unique(y[scored] > 0, axis=0)] if extra else []
+    quadrant = (y > 0) @ 2.0 ** np.arange(y.shape[1])
+    regions = orthants or ([quadrant == number for number in range(4)] if y.shape[1] == 2 else list((y > 0).T))
     for number, held in enumerate(regions):
         ridges = np.logspace(-5, 1, 13) if ridge is None else np.array([ridge])
         if ridge is None:
             others = (regions[number + 1 :] + regions[:number])[:3] or [y[:, 0] > -0.25]
-            rehearsals = [_scores(x, y, ~held & ~other, ~held & other, ridges) for other in others]
-            ridges = ridges[[np.mean(rehearsals, axis=0).argmax()]]
-        scores.append(_scores(x, y, ~held, held, ridges)[0])
+            tried = [_scores(x, y, fitted & ~held & ~other, ~held & other, ridges) for other in others]
+            ridges = ridges[[np.mean(tried, axis=0).argmax()]]
+        scores.append(_scores(x, y, fitted & ~held, scored & held, ridges)[0])
     return float(np.median(scores))
 
 # %% ../../nbs/api/8_papers/5_evidence/05_analysis.ipynb #f0c92889

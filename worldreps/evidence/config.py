@@ -26,6 +26,7 @@ class Config(BaseRecipe):
     encoder: Literal["relu", "squares", "none"] = Field("relu", description="a frozen random MLP, by its activation")
     gain: float = Field(0.0, ge=0, description="if not 0, features are centred and scaled to this standard deviation")
     features: int = Field(40, ge=1, le=4096, description="the encoder's outputs")
+    drawn_together: int = Field(1, ge=1, le=1000, description="steps whose trials are drawn at once, which is quicker")
 
     tasks: int = Field(24, ge=1, le=4096, description="N, the boundaries in a family")
     family: Literal["linear", "hyperbolic", "bound", "interleaved", "cued"] = Field("linear", description="of tasks")
@@ -54,8 +55,9 @@ class Config(BaseRecipe):
 
 # %% ../../nbs/api/8_papers/5_evidence/01_config.ipynb #8be49b42
 _PAPER: dict[str, Any] = dict(steps=100_000, batch=16, lr=1e-3, weight_decay=0, warmup=0, decay=0, clip=1e9)
-_LAPTOP: dict[str, Any] = _PAPER | dict(steps=2000, batch=64, lr=3e-3, warmup=50, decay=1, clip=1, dropout=0)
-_LAPTOP |= dict(checkpoints=2, gain=1)
-_SMOKE: dict[str, Any] = dict(steps=5, batch=8, duration=5, checkpoints=1, test_rows=200, search_steps=5, device="cpu")
+_EASED: dict[str, Any] = _PAPER | dict(warmup=50, decay=1, clip=1, dropout=0, checkpoints=2)
+_LAPTOP: dict[str, Any] = _EASED | dict(steps=20_000, lr=2e-3, drawn_together=20)
+_SMOKE: dict[str, Any] = _EASED | dict(steps=5, batch=8, lr=3e-3, gain=1, duration=5, checkpoints=1, device="cpu")
+_SMOKE |= dict(test_rows=200, search_steps=5)
 
-PRESETS = {"laptop": Config(**_LAPTOP), "paper": Config(**_PAPER), "smoke": Config(**{**_LAPTOP, **_SMOKE})}
+PRESETS = {"laptop": Config(**_LAPTOP), "paper": Config(**_PAPER), "smoke": Config(**_SMOKE)}

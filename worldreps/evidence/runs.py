@@ -6,7 +6,8 @@
 __all__ = ['EVIDENCE', 'EvidenceRun', 'train']
 
 # %% ../../nbs/api/8_papers/5_evidence/04_runs.ipynb #baf336b7
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -17,14 +18,23 @@ from torch.nn import functional as F
 from .._runs.job_kind import JobKind, JobKindRun, Trainable
 from ..config import Settings, parse_settings, with_changes
 from ..errors import check_name
+from ._recurrence import Forward, choose_forward
 from .config import PRESETS, Config
 from .networks import Network
 from .world import Trials, World
 
 # %% ../../nbs/api/8_papers/5_evidence/04_runs.ipynb #8da7511c
-def _loss(bound: bool, pair: nn.ModuleDict, trials: Trials) -> Tensor:
-    logits, targets = pair["blocks"](trials.inputs)[..., trials.scored].float(), trials.targets[..., trials.scored]
+def _loss(bound: bool, forward: Forward, pair: nn.ModuleDict, trials: Trials) -> Tensor:
+    logits = forward(pair["blocks"], trials.inputs)[..., trials.scored].float()
+    targets = trials.targets[..., trials.scored]
     return F.mse_loss(5 * logits.tanh(), targets) if bound else F.binary_cross_entropy_with_logits(logits, targets)
+
+
+def _split(config: Config, trials: Trials) -> list[Trials]:
+    """One draw as a batch for each of its steps. Two families of tasks take turns."""
+    other = config.tasks - trials.scored.start if config.family == "interleaved" else 0
+    turns = cycle([trials.scored, slice(other, other + config.tasks)])
+    return list(map(Trials, *(part.split(config.batch) for part in trials[:4]), turns))
 
 
 def _build(config: Config, device: torch.device) -> Trainable:
@@ -36,7 +46,15 @@ def _build(config: Config, device: torch.device) -> Trainable:
         right = (pair["blocks"](trials.inputs)[:, -1] > 0) == (trials.targets[:, -1] > (0 if bound else 0.5))
         return {"accuracy": right.float().mean().item()}
 
-    return Trainable(pair, partial(_loss, bound), partial(world.trials, config.batch), examine)
+    @cache  # not until training starts, since opening a run builds its network too
+    def forward() -> Forward:
+        with torch.random.fork_rng([]):
+            return choose_forward(pair["blocks"], config, world.trials(1, Generator()).inputs)
+
+    draw = partial(world.trials, config.batch * config.drawn_together)
+    return Trainable(
+        pair, lambda pair, trials: _loss(bound, forward(), pair, trials), draw, examine, partial(_split, config)
+    )
 
 
 EVIDENCE = JobKind(
@@ -44,7 +62,7 @@ EVIDENCE = JobKind(
     PRESETS,
     _build,
     lambda config: f"evidence-{config.network}-D{config.latents}-N{config.tasks}",
-    lambda config: config.batch * (4 if config.network == "transformer" else 1.5),
+    lambda config: config.batch * {"transformer": 8, "lstm": 5}.get(config.network, 1.5),
     lambda config: (config.width**2, config.duration * (2 * config.width + config.features + config.tasks)),
 )
 

@@ -22,7 +22,7 @@ from .._runs.store import Stored
 from .._studies.steps import Step, step_for
 from .._studies.tables import Table, of_each
 from ..analysis import probe
-from ._learning import batches, loss
+from ._learning import batches, fastest_loss
 from .config import Config
 from .model import Network
 from .questions import Numbers, SymbolicWorld, draw, majority, sizes_of, specimens
@@ -45,9 +45,8 @@ def _pace_in(world: SymbolicWorld) -> Callable[[Step], float]:
     def pace(step: Step) -> float:
         job = job_of(world, step)
         model = Network(job.config, len(Text(job.config, list(world.tasks)).vocabulary))
-        seconds = Stepper(model, loss, job.config).pace(
-            batches(world, job.config, job.tasks, 0, torch.device("cpu"), 0)
-        )
+        stream = batches(world, job.config, job.tasks, 0, torch.device("cpu"), 0)
+        seconds = Stepper(model, fastest_loss(model, job.config, next(stream)), job.config).pace(stream)
         return seconds * job.config.steps / job.cost
 
     return pace

@@ -72,7 +72,7 @@ def plan(
     layers = config.layers if config.model == "transformer" else 1
     config.check_memory(*transformer_size(layers, config.width, config.mlp, tokens=4))
     _sample(world, config, names, [config.longest_test])
-    decisive = config.model_dump(exclude={"device", "longest_test", "probe_rows"})
+    decisive = config.deciding(exclude={"longest_test", "probe_rows"})
     return SymbolicJob(
         notebook="symbolic",
         parameters=given | {"settings": departures(config, world.presets[preset][0])},
@@ -95,12 +95,11 @@ def plan_lessons(parent: SymbolicJob, tasks: str | Iterable[str], scratch: bool 
     changes = departures(lessons, world.presets[parent.parameters["preset"]][1], PREFIX)
     own = {"settings": [*parent.parameters["settings"], *changes], "new": ",".join(names), "scratch": scratch}
     sample = _sample(world, config, names, [config.longest])
-    unused = {"device"} if lessons.third_lr else {"device", "third_lr"}
     return SymbolicJob(
         notebook="few_shot",
         parameters={**parent.parameters, **own},
         label=f"{parent.label}-{'scratch' if scratch else 'taught'}",
-        identity=[parent.name, scratch, names, lessons.model_dump(exclude=unused), sample],
+        identity=[parent.name, scratch, names, lessons.deciding(), sample],
         cost=len(lessons.rates) * len(names) * lessons.repeats * lessons.steps * (lessons.batch + 25) * 4,
         edits={**parent.edits, **edits_to([*training_parts(lessons.optimizer), "finetuning.symbolic"])},
         world=world,

@@ -44,6 +44,8 @@ class Text:
 
     def _list(self, values: Numbers) -> list[int]:
         config, tokens = self.config, list[int]()
+        if not values or (not (config.commas and values[1:]) and 0 <= min(values) <= max(values) < config.base):
+            return [len(_MARKS) + value for value in values]
         if len(values) > 1 and not (config.commas or config.markers) and max(values) >= config.base:
             raise InputError(f"Without commas, {values} is ambiguous in base {config.base}. Set commas=true.")
         for value in values:

@@ -73,10 +73,13 @@ class Stepper:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.recipe.precision == "bfloat16"):
             loss = self.loss(self.model, batch)
         loss.backward()
-        nn.utils.clip_grad_norm_(self.weights, self.recipe.clip, foreach=True)
+        gradients = [weight.grad for weight in self.weights if weight.grad is not None]
+        length = torch.stack(torch._foreach_norm(gradients)).norm()
+        torch._foreach_mul_(gradients, (self.recipe.clip / (length + 1e-6)).clamp(max=1))
+        share = self.schedule(step, self.recipe)
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = group["peak"] * self.schedule(step, self.recipe)
+                group["lr"] = group["peak"] * share
             optimizer.step()
         for weight in self.weights:
             weight.grad = None
