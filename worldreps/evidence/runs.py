@@ -18,14 +18,15 @@ from torch.nn import functional as F
 from .._runs.job_kind import JobKind, JobKindRun, Trainable
 from ..config import Settings, parse_settings, with_changes
 from ..errors import check_name
-from ._recurrence import Forward, choose_forward
+from ._recurrence import fastest_loss
 from .config import PRESETS, Config
 from .networks import Network
 from .world import Trials, World
+from ..training import Loss
 
 # %% ../../nbs/api/8_papers/5_evidence/04_runs.ipynb #8da7511c
-def _loss(bound: bool, forward: Forward, pair: nn.ModuleDict, trials: Trials) -> Tensor:
-    logits = forward(pair["blocks"], trials.inputs)[..., trials.scored].float()
+def _loss(bound: bool, pair: nn.ModuleDict, trials: Trials) -> Tensor:
+    logits = pair["blocks"](trials.inputs)[..., trials.scored].float()
     targets = trials.targets[..., trials.scored]
     return F.mse_loss(5 * logits.tanh(), targets) if bound else F.binary_cross_entropy_with_logits(logits, targets)
 
@@ -47,14 +48,11 @@ def _build(config: Config, device: torch.device) -> Trainable:
         return {"accuracy": right.float().mean().item()}
 
     @cache  # not until training starts, since opening a run builds its network too
-    def forward() -> Forward:
-        with torch.random.fork_rng([]):
-            return choose_forward(pair["blocks"], config, world.trials(1, Generator()).inputs)
+    def chosen() -> Loss:
+        return fastest_loss(partial(_loss, bound), pair, config, world.trials(config.batch, Generator()))
 
     draw = partial(world.trials, config.batch * config.drawn_together)
-    return Trainable(
-        pair, lambda pair, trials: _loss(bound, forward(), pair, trials), draw, examine, partial(_split, config)
-    )
+    return Trainable(pair, lambda pair, trials: chosen()(pair, trials), draw, examine, partial(_split, config))
 
 
 EVIDENCE = JobKind(

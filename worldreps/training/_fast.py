@@ -120,7 +120,8 @@ def agrees(model: Any, plain: Loss, fast: Loss, batch: Batch, tolerance: float) 
         values = plain(model, batch), fast(model, batch)
     except (AttributeError, RuntimeError, TypeError):  # a layer that the fast one expects is gone, or has another shape
         return False
-    first, second = ((x, *torch.autograd.grad(x, list(model.parameters()), allow_unused=True)) for x in values)
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    first, second = ((x, *torch.autograd.grad(x, weights, allow_unused=True)) for x in values)
     return all(
         a is b or (a is not None and b is not None and (a - b).norm() <= tolerance * (a.norm() + 0.01))
         for a, b in zip(first, second)
