@@ -6,26 +6,23 @@
 __all__ = ['CLAIMS', 'STUDIES', 'steps']
 
 # %% ../../nbs/api/8_papers/4_integers/02_study.ipynb #0a93b4f8
-from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from .._studies.ledger import Trial
 from .._studies.results import StudyPlan
 from .._studies.rules import Tables, rows_of
 from .._studies.steps import Step
-from .._studies.tables import RUNS
 from .tasks import HELD_OUT, TRAINED
 from .world import INTEGERS
 from ..symbolic._claims import shared_claims, shared_plan, with_mlp
-from ..symbolic._tables import COUNTS, LESSONS, SCORES, SCRATCH, model_steps
+from ..symbolic._tables import COUNTS, LESSONS, SCRATCH, model_steps
 from ..symbolic.runs import plan
 
 # %% ../../nbs/api/8_papers/4_integers/02_study.ipynb #dae1c960
 _POOL, _WITHOUT, _ALONE = "pool", "eight tasks without successor", "successor alone"
 
 
-def steps(preset: str, seed: int, settings: list[str], runs: Path, new: Sequence[str] = (*HELD_OUT,)) -> list[Step]:
+def steps(preset: str, seed: int, settings: list[str], runs: Path) -> list[Step]:
     """One seed of the study."""
     order = list(TRAINED)
     models = [(_POOL, order[:count]) for count in COUNTS]
@@ -33,46 +30,48 @@ def steps(preset: str, seed: int, settings: list[str], runs: Path, new: Sequence
     return [
         step
         for role, tasks in models
-        for step in model_steps(plan(INTEGERS, preset, tasks, seed, settings), runs, role, new, tasks == order[:1])
+        for step in model_steps(
+            plan(INTEGERS, preset, tasks, seed, settings), runs, role, [*HELD_OUT], tasks == order[:1]
+        )
     ]
 
 
-CLAIMS = shared_claims(INTEGERS, "0.200 with one task, 0.371 with 16", "digit sum: 87% falls to 0%")
+CLAIMS = shared_claims(INTEGERS, "0.200 with one task, 0.371 with 16, on other targets", "digit sum: 87% falls to 0%")
 
-
+# %% ../../nbs/api/8_papers/4_integers/02_study.ipynb #a4780b67
 @CLAIMS.add(
     "related-task-transfers",
-    says="Predecessor is learnt from 20 examples once successor was in pretraining.",
-    rule="At the first learning rate, the model of eight tasks gets at least half of the held-out predecessors right. "
-    "That "
-    "is at least 0.25 more than the models of four tasks, of eight without successor, and from scratch.",
+    says="Predecessor is learnt from 20 examples after eight tasks, which include successor.",
+    rule="At the authors' learning rate, the model of eight tasks gets at least half of the held-out predecessors "
+    "right. That is at least 0.25 more than the model of four tasks, and than from scratch.",
     published="72% from eight tasks",
     measured="accuracy from eight tasks",
-    control="the best control",
+    control="the better control",
 )
 def _transfers(tables: Tables, seed: int) -> Trial:
-    eight, control = _predecessor(tables, seed)
+    accuracy = _predecessor(tables, seed)
+    eight, control = accuracy[_POOL, 8], max(accuracy[_POOL, 4], accuracy[SCRATCH, 1])
     return Trial(eight, control, bool(eight >= 0.5 and eight - control >= 0.25))
 
 
 @CLAIMS.add(
     "successor-helps-predecessor",
-    says="Successor in pretraining makes predecessor easier, even if it is not learnt.",
-    rule="At the first learning rate, the model of eight tasks is at least 0.05 better at predecessor than each of the "
-    "same controls.",
+    says="It is successor that makes predecessor easier, and not the number of tasks.",
+    rule="At that rate, the model of eight tasks is at least 0.05 better at predecessor than the same controls, and "
+    "than the model of eight tasks without successor.",
     published="",
     measured="accuracy from eight tasks",
     control="the best control",
 )
 def _helps(tables: Tables, seed: int) -> Trial:
-    eight, control = _predecessor(tables, seed)
-    return Trial(eight, control, bool(eight - control >= 0.05))
+    accuracy = _predecessor(tables, seed)
+    eight, control = accuracy[_POOL, 8], max(accuracy[_POOL, 4], accuracy[_WITHOUT, 8], accuracy[SCRATCH, 1])
+    return Trial(eight, control, bool(eight - control >= 0.05), {"successor alone": accuracy[_ALONE, 1]})
 
 
-def _predecessor(tables: Tables, seed: int) -> tuple[float, float]:
+def _predecessor(tables: Tables, seed: int) -> pd.Series:
     rows = rows_of(tables, LESSONS, seed).query("task == 'predecessor' and rate == 'first'")
-    accuracy = rows.groupby(["role", "count"]).accuracy.mean()
-    return accuracy[_POOL, 8], max(accuracy[_POOL, 4], accuracy[_WITHOUT, 8], accuracy[SCRATCH, 1])
+    return rows.groupby(["role", "count"]).accuracy.mean()
 
 
 _MAIN = StudyPlan(
@@ -81,24 +80,7 @@ _MAIN = StudyPlan(
     steps,
     **shared_plan(INTEGERS),
     claims=CLAIMS,
+    seeds=(3, 4, 5),
     figures=("3_companions/01_permutations_and_integers",),
 )
-
-# %% ../../nbs/api/8_papers/4_integers/02_study.ipynb #dcb050be
-def _more_shots(preset: str, seed: int, settings: list[str], runs: Path) -> list[Step]:
-    shots = 3 * INTEGERS.recipes(preset, settings)[1].shots
-    return steps(preset, seed, [*settings, f"finetune.shots={shots}"], runs, ["predecessor"])
-
-
-_CLAIM, _RULE = CLAIMS["related-task-transfers"]
-_MORE_SHOTS = replace(
-    _MAIN,
-    name="integers-more-shots",
-    about="The same models, taught predecessor from three times the examples.",
-    steps=_more_shots,
-    tables=(RUNS, SCORES, LESSONS),
-    figures=(),
-    follow_up=True,
-    claims={"related-task-transfers": (_CLAIM._replace(says=_CLAIM.says.replace("20", "60"), published=""), _RULE)},
-)
-STUDIES = [_MAIN, with_mlp(_MAIN), _MORE_SHOTS]
+STUDIES = [_MAIN, with_mlp(_MAIN)]
