@@ -230,17 +230,17 @@ _SYMBOLIC = Paper(
     "on 1 to "
     "16 questions about permutations, or about integers. It asks what else the model can then do.",
     {"permutations/laptop": _SMALLER, "integers/laptop": _SMALLER}
-    | dict.fromkeys(
-        ["permutations-mlp", "permutations-longer", "permutations-lower-rate", "integers-mlp", "integers-more-shots"],
-        "",
-    ),
+    | dict.fromkeys(["permutations-mlp", "integers-mlp"], ""),
     [
         Section(
             "What can be decoded: integers",
             "integers",
             _BOTH,
             "probes",
-            {"probe-rises-with-tasks": f"For integers, {_RISES}"},
+            {
+                "probe-rises-with-tasks": f"For integers, {_RISES} Our targets are not theirs, so the values are not "
+                "comparable."
+            },
         ),
         Section(
             "What can be decoded: permutations",
@@ -256,7 +256,7 @@ _SYMBOLIC = Paper(
             "few-shot",
             {
                 "related-task-transfers": "Accuracy is {measured:.0%} from eight tasks, and {control:.0%} from the "
-                "best control.",
+                "better control.",
                 "successor-helps-predecessor": "Accuracy is {measured:.0%} with it, and {control:.0%} from the best "
                 "control.",
             },
@@ -292,6 +292,10 @@ _SYMBOLIC = Paper(
 
 # %% ../../nbs/api/8_papers/9_papers.ipynb #7de25f49
 _ABSTRACTION, _GEOMETRY = "3_companions/03_abstraction", "3_companions/04_geometry"
+_VARIANTS = (
+    "autocorrelated-noise anisotropic-noise gumbel-noise noise-after-the-encoder squares-in-the-encoder no-encoder "
+    "correlated-latents hyperbolic-boundaries interleaved-families integrate-to-a-bound"
+).split()
 _EVIDENCE = Paper(
     "evidence",
     "Noisy evidence",
@@ -309,8 +313,8 @@ _EVIDENCE = Paper(
             "abstraction",
             {
                 "tasks-give-abstraction": "r² is {control:.2f} with 2 tasks, and {measured:.2f} with 24.",
-                "needs-spanning-tasks": "With as many tasks as dimensions, r² can be as low as {measured:.2f}. With "
-                "fewer, it reaches {control:.2f} outside their span.",
+                "needs-spanning-tasks": "With enough tasks, r² is never below {measured:.2f}. With too few, its mean "
+                "is {control:.2f}.",
                 "noise-helps": "r² is {control:.2f} after little noise, and {measured:.2f} after more.",
                 "width-matters": "r² is {measured:.2f} with 64 units, and {control:.2f} with 16.",
             },
@@ -320,7 +324,9 @@ _EVIDENCE = Paper(
             "evidence",
             _ABSTRACTION,
             "variants",
-            {"robust-to-variants": "The worst variant has r² {measured:.2f}, and the usual network {control:.2f}."},
+            dict.fromkeys(
+                (f"survives-{name}" for name in _VARIANTS), "r² is {measured:.2f}, and its ceiling {control:.2f}."
+            ),
         ),
         Section(
             "Angles and single units",
@@ -331,8 +337,6 @@ _EVIDENCE = Paper(
                 "many-tasks-orthogonalise": "The mean |cosine| falls from {control:.2f} with 4 tasks to {measured:.2f} "
                 "with 64.",
                 "sparse-without-penalty": "Sparseness is {measured:.2f} after training, and {control:.2f} before.",
-                "sparse-without-penalty-unscaled": "Sparseness is {measured:.2f} after training, and {control:.2f} "
-                "before.",
             },
         ),
         Section(

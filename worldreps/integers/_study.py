@@ -8,6 +8,8 @@ __all__ = ['CLAIMS', 'STUDIES', 'steps']
 # %% ../../nbs/api/8_papers/4_integers/02_study.ipynb #0a93b4f8
 from pathlib import Path
 
+import pandas as pd
+
 from .._studies.ledger import Trial
 from .._studies.results import StudyPlan
 from .._studies.rules import Tables, rows_of
