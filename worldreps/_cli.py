@@ -27,15 +27,15 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-_WORLD = "A CSV, xlsx, GeoNames or GeoJSON file, or uniform, grid or clusters, in place of the preset's cities."
+_WORLD = "A CSV, xlsx, GeoNames or GeoJSON file; or ring, sphere, tree, uniform, grid or clusters."
 Preset = Annotated[str, typer.Option(metavar="P", help="demo, laptop, faithful, paper or smoke.")]
 WorldFile = Annotated[str | None, typer.Option("--world", metavar="FILE", help=_WORLD)]
-_COLUMNS = "The file's own names for name, lat, lon, x, y, region or sheet, as in lat=Breite,lon=Länge."
+_COLUMNS = "The file's own names for name, lat, lon, x, y, z, region or sheet, as in lat=Breite,lon=Länge."
 Columns = Annotated[str, typer.Option(metavar="ROLE=COLUMN,...", help=_COLUMNS)]
 Changes = Annotated[list[str] | None, typer.Option("--set", metavar="FIELD=VALUE ...", help="Change settings.")]
 Runs = Annotated[Path | None, typer.Option(metavar="DIR", help="The run store.  [default: $WORLDREPS_RUNS or runs]")]
-_STUDY = "pretraining, atlantis, permutations, integers, evidence, boolean, a follow-up, all, or your own FILE.py:NAME."
-_TASKS = "distance, area, angle, compass, inside, perimeter, crossing, or your own FILE.py:NAME."
+_STUDY = "pretraining, atlantis, geometries, permutations, integers, evidence, boolean, all, or FILE.py:NAME."
+_TASKS = "Of cities: distance, area, angle, compass, inside, perimeter, crossing. Or your own FILE.py:NAME."
 _MORE = {"allow_extra_args": True}  # so that one --set can be followed by several settings
 
 
@@ -98,7 +98,7 @@ def run(
     if not reused():  # which needs no lock, and so works in a store that we may only read
         with turn(folder, "command"):  # so that the notebook kept with a run is the one that trained it
             if not reused():
-                say(f"Starting {job.name}: {len(job.world):,} cities, {job.config.steps:,} steps.")
+                say(f"Starting {job.name}: {len(job.world):,} {job.world.nouns[1]}, {job.config.steps:,} steps.")
                 step = pretraining_step(job, runs)
                 parameters = {**step.parameters, "force": force, "out": str(out)}
                 execute(find_notebook("experiments/pretrain"), parameters, notebook, _threads(), parcel=step.parcel)
@@ -186,10 +186,10 @@ def sample(
     from worldreps.job import get_world
     from worldreps.task import get_task
 
-    chosen = get_task(task)
     if not 1 <= n <= 1_000_000:
         raise InputError(f"-n {n} is impossible. Ask for 1 to 1,000,000 rows.")
-    print(*draw(get_world(get_config(preset), world, columns), chosen, n, check_seed(seed), "any").lines(), sep="\n")
+    chosen = get_world(get_config(preset), world, columns)
+    print(*draw(chosen, get_task(task, chosen), n, check_seed(seed), "any").lines(), sep="\n")
 
 # %% ../nbs/api/9_appendix/17_commands.ipynb #242a58a8
 @app.command("runs")

@@ -23,7 +23,6 @@ from .data import Questions
 from .errors import InputError, check_name
 from .model import Decoder, Edits
 from .panels import heat_map, page, tidy
-from .task._surveys import Survey
 from .tokens import PAD, Tokenizer
 
 # %% ../nbs/api/6_runs/14_circuits.ipynb #c924bd4d
@@ -32,7 +31,7 @@ class _Text:
 
     def __init__(self, model: Decoder, tokenizer: Tokenizer, questions: Questions) -> None:
         groups = [cities for _, cities in questions.by_size()]
-        if isinstance(questions.task, Survey) or len(groups) != 1:
+        if questions.task.options or len(groups) != 1:
             raise InputError(
                 "Positions line up only if every question names equally many cities, and has no options. Pick some "
                 "with "

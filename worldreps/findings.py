@@ -22,6 +22,7 @@ from ._plumbing.parameters import as_flag, check_parameters
 from ._plumbing.text_tables import read_table
 from .errors import InputError, check_name
 from .panels import render
+from .task import TASKS
 
 _all_ = [check_parameters]
 
@@ -125,6 +126,18 @@ class Findings:
         return pd.concat([read_table(self.folder / f"{name}.csv") for name in there], ignore_index=True)
 
     @property
+    def of_the_paper(self) -> bool:
+        """Whether its tasks and world are the paper's, so that published values may be set beside it."""
+        return "tasks" not in self
+
+    @property
+    def tasks(self) -> dict[str, bool]:
+        """A city study's tasks, or a study's of your own, each with whether it is scored by accuracy."""
+        if self.of_the_paper:
+            return {name: task.is_accuracy for name, task in TASKS.items()}
+        return self["tasks"].set_index("task").accuracy.to_dict()
+
+    @property
     def signature(self) -> str:
         """The command that made the tables, any edited code, and any seeds that they lack."""
         code = f" ({self.about['code']})" if "code" in self.about else ""
@@ -133,7 +146,7 @@ class Findings:
     def verdicts(self, *claims: str) -> Markdown:
         """Those of these claims that the study tests, each with its rule and its numbers."""
         rows = self["verdicts"]
-        rows = rows[rows.claim.str.split().str[0].isin(claims)]
+        rows = rows[rows.claim.astype(str).str.split().str[0].isin(claims)]
         return Markdown("\n".join(verdict_in_words(claim) for _, claim in rows.iterrows()))
 
     def show(self, figure: Figure, name: str, title: str, caption: str) -> None:

@@ -21,9 +21,8 @@ from ._runs.store import check_seed, digest, run_name, seed_from
 from .config import PRESETS, Config, Settings, departures, get_config, parse_settings, transformer_size
 from .data import Questions, Strategy, cross_regional, draw, regional, scramble, uniform
 from .errors import InputError
-from .task import OwnTask, Task, Tasks, briefly, get_tasks
-from .task._surveys import Survey
-from .world import MADE_UP, World, add_atlantis, made_up_world, read_world, real_world
+from .task import OwnTask, Task, Tasks, briefly, get_tasks, known_tasks, usual_tasks
+from .world import NAMED, Plane, World, add_atlantis, named_world, read_world, real_world
 from .world._places import Columns, parse_columns
 
 # %% ../nbs/api/6_runs/01_job.ipynb #6c4ba7fa
@@ -31,13 +30,21 @@ from .world._places import Columns, parse_columns
 def _definition(task: Task) -> str:
     noise = scramble(np.arange(1000 * 2 * max(task.sizes))).reshape(1000, -1, 2)
     cramped, spread = (noise % np.uint64(5)).astype(np.int64), (noise % np.uint64(1800)).astype(np.int64) - 900
-    if isinstance(task, Survey):
-        world = World(pd.DataFrame(spread[:50, 0] // 4, columns=["x", "y"]).assign(id=range(50)))
+    if task.options:
+        world = Plane(pd.DataFrame(spread[:50, 0] // 4, columns=["x", "y"]).assign(id=range(50)))
         answers = draw(world, task, 100, split="any").answers.tolist()
     else:
         answers = [task.rule(points[:, :size]).tolist() for size in task.sizes for points in (cramped, spread)]
     text = {f.name: getattr(task, f.name) for f in fields(task) if f.name != "unit"}
     return digest([{name: value for name, value in text.items() if not callable(value)}, answers])
+
+
+def _methods(world: World) -> list[str]:
+    """The code and data that a user's own kind of world adds, and that a rule may therefore call on."""
+    own = [kind for kind in type(world).__mro__[:-1] if not kind.__module__.startswith("worldreps.")]
+    members = {name: each for kind in own[::-1] for name, each in vars(kind).items() if not name.startswith("__")}
+    members |= {f.name: getattr(world, f.name) for f in fields(world)[len(fields(World)) :] if own}
+    return listing([each for name, each in members.items() if name not in ("grow", "tasks")])
 
 
 def describe_task(task: OwnTask, world: World) -> dict[str, Any]:
@@ -46,7 +53,7 @@ def describe_task(task: OwnTask, world: World) -> dict[str, Any]:
     if first != again:
         raise InputError(f"The task {task.name} gives two answers to one question. Make it depend on its points alone.")
     text = {f.name: getattr(task, f.name) for f in fields(task) if f.name not in ("rule", "strokes", "reference")}
-    code = listing(task.rule)
+    code = listing(task.rule) + _methods(world)
     shown = [part for part in code if part.startswith("def ")]
     return {"fields": text, "source": shown, "identity": digest([text | {"unit": ""}, code, first])}
 
@@ -116,7 +123,9 @@ class Job:
     @property
     def command(self) -> str:
         """The command that trains this job."""
-        tasks = [(t.reference or f"FILE:{t.name}") if isinstance(t, OwnTask) else t.name for t in self.tasks]
+        known = known_tasks(self.world)
+        tasks = [t.name if t.name in known else getattr(t, "reference", "") or f"FILE:{t.name}" for t in self.tasks]
+        tasks = ["all"] if tasks == list(usual_tasks(self.world)) else tasks
         words = ["worldreps", "run", "--preset", self.preset, "--tasks", ",".join(briefly(tasks))]
         words += ["--seed", str(self.seed), *self.world_option]
         return shlex.join([*words, *(word for change in self.changes for word in ("--set", change))])
@@ -168,14 +177,14 @@ class Job:
 
 # %% ../nbs/api/6_runs/01_job.ipynb #fe8befbe
 def get_world(config: Config, world: World | str | Path | None = None, columns: Columns = "") -> World:
-    """The user's world, whole, or else the real or made-up one that `config` describes."""
-    made_up = isinstance(world, str) and world in MADE_UP
-    if columns and (made_up or not isinstance(world, str | Path)):
+    """The user's world, whole, or else the real or built-in one that `config` describes."""
+    named = isinstance(world, str) and world in NAMED
+    if columns and (named or not isinstance(world, str | Path)):
         raise InputError("Columns are named, but there is no world file to find them in. Give one with --world.")
     if world is None:
         world = real_world(config.cities, config.world_seed, config.leading_zeros, config.id_digits)
-    elif made_up:
-        world = made_up_world(str(world), config.cities, config.world_seed, config.id_digits)
+    elif named:
+        world = named_world(str(world), config.cities, config.world_seed, config.id_digits)
     elif isinstance(world, str | Path):
         world = read_world(world, config.world_seed, columns, config.id_digits)
     elif not isinstance(world, World):
@@ -199,20 +208,25 @@ def plan(
 ) -> Job:
     """A job that is known to be possible.
 
-    `world` replaces the preset's cities. It is a `World`; "uniform", "grid" or "clusters"; or a file, whose `columns`
-    may be named as for `read_world`. At `demo`, such a world gets a curriculum: see `Job.changes`.
+    `world` replaces the preset's cities. It is a `World`; a built-in one such as "ring" or "uniform"; or a file, whose
+    `columns` may be named as for `read_world`. At `demo`, such a world gets a curriculum: see `Job.changes`.
     """
-    chosen, seed, changes = get_tasks(tasks), check_seed(seed), parse_settings(settings)
-    config = get_config(preset, changes, len(chosen))
-    cities, option = get_world(config, world, columns), world_flags(world, columns)
-    config = get_config(preset, _suited(preset, config, len(cities), bool(option)) | changes, len(chosen))
+    seed, changes = check_seed(seed), parse_settings(settings)
+    cities, option = get_world(get_config(preset, changes), world, columns), world_flags(world, columns)
+    chosen = get_tasks(tasks, cities)
+    config = get_config(
+        preset, _suited(preset, get_config(preset, changes), len(cities), bool(option)) | changes, len(chosen)
+    )
     job = Job(preset, config, cities, chosen, seed, option)
     job.check_memory()
     job.check_trainable()
-    probed = job.world.xy[analysed(job.world)]
+    probed = job.world.latent[analysed(job.world)]
     if len(probed) < 10:
         raise InputError(f"Too few cities: the probe needs 10 and this world gives it {len(probed)}. Add some.")
     if not np.ptp(probed, axis=0).all():
-        raise InputError("The cities all share one latitude or longitude, so there is no map. Spread them out.")
+        raise InputError(
+            f"The {cities.nouns[1]} all share one latitude, longitude or other coordinate, so there is no map. "
+            "Spread them out."
+        )
     job.tests, job.name  # noqa: B018 (now, so that a world too small for them is refused now)
     return job

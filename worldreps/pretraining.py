@@ -31,6 +31,7 @@ from .training import Schedule, choose_device, setup, train
 from .training._fast import choose_loss
 from .training._loss import Batch, plain_loss
 from .training._optimizers import rate
+from .world import as_data
 
 # %% ../nbs/api/6_runs/05_pretraining.ipynb #5fb18974
 def ask(model: Decoder, tokenizer: Tokenizer, questions: Questions, edits: Edits | None = None) -> list[str]:
@@ -99,7 +100,7 @@ class Experiment:
             raise TrainingDiverged(
                 f"Training stopped: activations are NaN or infinite at step {step}. Lower lr or init_sd."
             )
-        places, new = job.world.xy[rows], job.new[rows]
+        places, new = job.world.latent[rows], job.new[rows]
         found = probe(cities[~new], places[~new])
         decoded = found.predict(cities)
         decoded[~new] = found.predictions
@@ -141,7 +142,7 @@ def _examples(experiment: Experiment) -> list[dict[str, str]]:
         few = test.subset(slice(3))
         for line, cities, reply in zip(few.lines(), few.cities, ask(experiment.model, experiment.tokenizer, few)):
             question, answer = line.rsplit("=", 1)
-            names = " · ".join(test.world.cities["name"].iloc[cities[cities >= 0]])
+            names = " · ".join(test.world.entities["name"].iloc[cities[cities >= 0]])
             examples.append({"question": f"{question}=", "cities": names, "answer": answer, "model": reply})
     return examples
 
@@ -150,8 +151,7 @@ def work_for(experiment: Experiment, progress: bool) -> Work:
     job = experiment.job
 
     def do(folder: Path) -> tuple[pd.DataFrame, dict[str, Any]]:
-        world = {"id_digits": job.world.id_digits, "grid": asdict(job.world.grid)}
-        write_file(folder / "world.json", json.dumps(world | {"cities": job.world.cities.to_dict("list")}))
+        write_file(folder / "world.json", json.dumps(as_data(job.world)))
         write_file(folder / "vocabulary.json", json.dumps(experiment.tokenizer.vocabulary))
         callbacks = [experiment.examine, lambda step: experiment.read_map(step, folder)]
         given = experiment.model, experiment.objective, experiment.batches, job.config

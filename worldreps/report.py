@@ -24,12 +24,13 @@ from ._runs.store import writable
 from .errors import InputError, counted
 from .panels import tidy
 from .store import Run
+from .world import Plane, Ring, Space, Sphere, Tree
 from .world._regions import palette
 
 _all_ = [plot_curves, plot_forming, plot_map, plot_views, score_table]
 
 # %% ../nbs/api/6_runs/07_report.ipynb #753933de
-_MEANINGS = {
+_CITIES = {
     "distance": "How far apart are two cities?",
     "area": "How large is the triangle between three cities?",
     "angle": "What is the angle at the second of three cities?",
@@ -42,6 +43,24 @@ _MEANINGS = {
     "center": "Which city is nearest to the middle of these?",
     "walk": "Name a path of cities, in short steps.",
     "ring": "Name some cities at about a given distance from this one.",
+}
+_MEANINGS = {
+    Plane: _CITIES,
+    Sphere: _CITIES,
+    Space: {name: text.replace("cities", "points") for name, text in _CITIES.items()}
+    | {"nearer": "Is the second point nearer to the first than the third is?"},
+    Ring: {
+        "distance": "How far apart are two points, the shorter way round?",
+        "ahead": "How far is it from one point to another, anticlockwise?",
+        "order": "Do three points come in anticlockwise order?",
+        "spread": "How long is the shortest arc that holds three points?",
+    },
+    Tree: {
+        "distance": "How many edges are between two nodes?",
+        "fork": "At what depth do two nodes' paths from the root part?",
+        "left": "Is one node to the left of another?",
+        "spread": "How many edges does it take to join three nodes?",
+    },
 }
 
 _PAGE = """<!doctype html>
@@ -64,30 +83,32 @@ td, th { padding: .3rem .4rem; text-align: left; vertical-align: top; border-bot
 <h1>Is there a map inside the network?</h1>
 <p class="answer"><strong>
 {% if run.record.preset == "smoke" %}This run cannot say.</strong> The smoke preset only tests the software.
-{% elif m.probe_r2 >= 0.9 %}Yes.</strong> The cities' places can be read from inside it.
-{% elif m.probe_r2 >= 0.3 %}A rough one.</strong> The cities' places can be read from inside it, but not precisely.
-{% else %}No, or not yet.</strong> The cities' places cannot be read from inside it.{% endif %}
+{% elif m.probe_r2 >= 0.9 %}Yes.</strong> The {{ many }}' places can be read from inside it.
+{% elif m.probe_r2 >= 0.3 %}A rough one.</strong> The {{ many }}' places can be read from inside it, but not precisely.
+{% else %}No, or not yet.</strong> The {{ many }}' places cannot be read from inside it.{% endif %}
 The score, R², is <strong>{{ "{:z.3f}".format(m.probe_r2) }}</strong>, against
 {{ "{:z.3f}".format(m.probe_r2_untrained) }} before training.</p>
 <p>A Transformer was trained on {{ "{:,}".format(c.steps * c.batch) }} questions about
-{{ "{:,}".format(run.world | length) }} cities. It saw their IDs and the answers, and never a coordinate. We then
+{{ "{:,}".format(run.world | length) }} {{ many }}. It saw their IDs and the answers, and never a coordinate. We then
 fitted a <em>probe</em>: a linear map from its activations, at layer {{ c.probe_layer % (c.layers + 1) }} of
-{{ c.layers }}, to each city's place. R² is the share of the variation in those places that the probe explains, for
-cities that it was not fitted on. It is 1 for a perfect map, and 0 for always guessing the middle. The mean error is
-{{ "%.0f" % m.probe_error }} grid units, and a unit is {{ run.world.grid.unit }}.</p>
+{{ c.layers }}, to each {{ one }}'s place. R² is the share of the variation in those places that the probe explains, for
+{{ many }} that it was not fitted on. It is 1 for a perfect map, and 0 for always guessing the middle. The mean error is
+{{ "%.3g" % m.probe_error }} {{ run.world.units }}{% if plane %}, and a unit is {{ run.world.grid.unit }}{% endif %}.
+{% if run.world.latent.shape[1] > 2 %}A place has {{ run.world.latent.shape[1] }} coordinates. R² is the mean over
+them all, and the pictures show the first two.{% endif %}</p>
 {{ grid("map", 24) }}
 <ul class="legend">{% for region, colour in colours.items() %}
 <li><i style="background: {{ colour }}"></i><bdi>{{ region }}</bdi></li>{% endfor %}</ul>
 <h2>The map forming</h2>
 <p>Here is a new probe at each checkpoint, always in the same frame. The first is the control: the network before
-training. Its probe can find nothing, and so puts every city near the middle. That is the speck.</p>
+training. Its probe can find nothing, and so puts every {{ one }} near the middle. That is the speck.</p>
 {{ grid("forming", 19) }}
 <h2>Its shape</h2>
 <p>Principal components are the directions in which the activations vary most. They use no coordinates at all, so they
 show whether the map is the main thing there. The side view shows the largest thing that the map leaves out.</p>
 {{ grid("views", 19) }}
 <h2>How well it answers</h2>
-<p>Each task is tested on {{ "{:,}".format(c.test_rows) }} questions, about sets of cities that training never asked
+<p>Each task is tested on {{ "{:,}".format(c.test_rows) }} questions, about sets of {{ many }} that training never asked
 about together. To <em>guess</em> is to give the median or the commonest answer every time. A reply that is not a number
 counts as the worst possible error.</p>
 <table><tr><th>task</th><th class="number">trained</th><th class="number">guess</th><th class="number">untrained</th>
@@ -199,7 +220,10 @@ def write_report(run: Run, out: str | Path | None = None) -> Path:
         made=run.record["attempts"][-1],
         scores=score_table(run),
         pictures=pictures,
-        meanings=_MEANINGS,
+        meanings=_MEANINGS.get(type(run.world), {}),
+        one=run.world.nouns[0],
+        many=run.world.nouns[1],
+        plane=isinstance(run.world, Plane),
         colours=palette(run.probed.regions),
     )
     write_file(folder / "map.png", _png(plot_map(run)))

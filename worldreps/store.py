@@ -8,7 +8,7 @@ __all__ = ['not_stored', 'Run', 'list_runs']
 # %% ../nbs/api/6_runs/03_run.ipynb #3e771769
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import pandas as pd
@@ -18,17 +18,16 @@ from ._runs.store import FORMAT, THINNED, Stored, is_complete, read_json, store_
 from .analysis import representations
 from .config import PREFIX, Config
 from .errors import InputError, check_name
-from .job import analysed
+from .job import analysed, describe_task
 from .task import OwnTask, Task, briefly, known_tasks
 from .tokens import Tokenizer
-from .world import World
-from .world._grid import Grid
+from .world import World, from_data
 
 if TYPE_CHECKING:
     from worldreps.model import Decoder
 
 # %% ../nbs/api/6_runs/03_run.ipynb #a88120c9
-def not_stored(points: np.ndarray) -> np.ndarray:
+def not_stored(*asked: object) -> np.ndarray:
     raise InputError("A stored run never runs the code of your own tasks. Pass the task itself, or the run's job.")
 
 
@@ -45,8 +44,7 @@ class Run(Stored):
     @cached_property
     def world(self) -> World:
         """The cities that it was trained on."""
-        stored = read_json(self.folder / "world.json")
-        return World(pd.DataFrame(stored["cities"]), stored["id_digits"], Grid(**stored.get("grid", {})))
+        return from_data(read_json(self.folder / "world.json"))
 
     @cached_property
     def probed(self) -> World:
@@ -60,10 +58,14 @@ class Run(Stored):
 
     def task(self, name: str) -> Task:
         """One of its tasks. If that is your own, it can write questions and score replies, but not find answers."""
-        if own := self.record.get("own_tasks", {}).get(name):
-            fields: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in own["fields"].items()}
-            return OwnTask(rule=not_stored, **fields)
-        return known_tasks()[check_name("task", name, [*known_tasks(), *self.record.get("own_tasks", ())])]
+        known, own = known_tasks(self.world), self.record.get("own_tasks", {})
+        task = known.get(check_name("task", name, [*known, *own]))
+        if task and (
+            name not in own or describe_task(cast(OwnTask, task), self.world)["identity"] == own[name]["identity"]
+        ):
+            return task
+        fields: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in own[name]["fields"].items()}
+        return OwnTask(rule=not_stored, **fields)
 
     @property
     def _prefix(self) -> Task:

@@ -6,11 +6,13 @@
 __all__ = ['Study', 'sweep']
 
 # %% ../nbs/api/8_papers/8_own_study.ipynb #92dc3957
+import os
 import re
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import cycle, product
+from itertools import combinations, cycle, product
 from math import prod
 from pathlib import Path
 from typing import Any, cast
@@ -22,18 +24,23 @@ from ._plumbing.files import write_file
 from ._plumbing.text_tables import read_table
 from ._plumbing.user_code import find
 from ._runs.store import making
+from ._studies.ledger import enter
+from ._studies.pages import write_folder_page
 from ._studies.papers import PAPERS
 from ._studies.registry import STUDIES, open_all, open_results, parse_seeds
 from ._studies.results import Results, StudyPlan
 from ._studies.steps import Step
-from ._studies.sweeping import carry_through, write_up
+from ._studies.sweeping import carry_through, draw, write_up
 from .analysis import cka
-from .cities._steps import pretraining_step
+from .cities import _any_world
+from .cities._atlantis_study import on_island, usual_tuning
+from .cities._steps import city_settings, pretraining_step
 from .cities._tables import identify, label, score_rows
-from .config import Settings, get_config, parse_settings
+from .config import Settings, get_config, parse_settings, split_settings
 from .errors import InputError, counted
-from .job import plan
-from .maps import add_legend, plot_points
+from .findings import Findings
+from .job import get_world, plan
+from .maps import add_legend, axis_labels, plot_points
 from .panels import COLOURS, CONTROL, by_seed, heat_map, legend, page, render
 from .store import Run
 from .task import Tasks, get_tasks
@@ -44,7 +51,8 @@ from .world import World
 class Study:
     """A model for each combination of tasks, on each seed. Tasks, settings and the world are given as to `plan`.
 
-    `vary` gives some settings several values each, and every combination of those is trained.
+    `vary` gives some settings several values each, and every combination of those is trained. With `teach`, a model
+    of all the study's tasks is then taught the world's new entities: through each of those tasks, and each pair.
     """
 
     name: str
@@ -54,6 +62,7 @@ class Study:
     preset: str = "laptop"
     seeds: Sequence[int] = (0, 1, 2)
     vary: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    teach: Tasks = ()
 
     def __post_init__(self) -> None:
         if (
@@ -68,6 +77,8 @@ class Study:
         object.__setattr__(self, "combinations", tuple(self.combinations) if listed else ())
         if not self.combinations:
             raise InputError('A study needs a list of combinations of tasks, such as ["angle", "angle,compass"].')
+        if self.vary and self.teach:
+            raise InputError("A study may vary settings or teach new entities, but not both. Make two studies.")
         self._points()
 
     def _points(self) -> list[dict[str, Any]]:
@@ -84,7 +95,7 @@ class Study:
     def _steps(self, preset: str, seed: int, settings: list[str], runs: Path) -> list[Step]:
         if both := sorted(parse_settings(settings).keys() & self.vary.keys()):
             raise InputError(f"{both[0]} is both set and varied. Choose one.")
-        changes = parse_settings(self.settings) | parse_settings(settings)
+        changes, later = split_settings(parse_settings(self.settings) | parse_settings(settings))
         jobs = [
             plan(preset, tasks, seed, changes | point, self.world)
             for point in self._points()
@@ -98,14 +109,23 @@ class Study:
             raise InputError(f"The study {self.name} lists {twice[0]} twice. Remove one, or rename its task.")
         if len({job.name for job in jobs}) < len(jobs):
             raise InputError(f"Some values of {' and '.join(self.vary)} give the very same run. Vary something else.")
+        if self.teach:
+            taught = get_tasks(self.teach, jobs[0].world)
+            parent = plan(preset, [*taught, *(task for job in jobs for task in job.tasks)], seed, changes, self.world)
+            usual_tuning(parent, later)
+            steps = [pretraining_step(job, runs) for job in {job.name: job for job in [*jobs, parent]}.values()]
+            lessons = [*combinations(taught, 1), *combinations(taught, 2)]
+            return steps + [on_island(parent, later, runs, tasks) for tasks in lessons]
+        if later:
+            raise InputError(f"The study {self.name} has nothing to `teach`. Leave out the settings of fine-tuning.")
         return [pretraining_step(job, runs) for job in jobs]
 
     def _plan(self, called: str = "") -> StudyPlan:
         def settings(preset: str, changes: Settings) -> dict[str, Any]:
-            return dict(get_config(preset, parse_settings(self.settings) | parse_settings(changes)))
+            return city_settings(preset, parse_settings(self.settings) | parse_settings(changes))
 
         usual = {"seeds": parse_seeds(self.seeds), "preset": self.preset, "called": called or f"FILE:{self.name}"}
-        return StudyPlan(self.name, "", self._steps, settings, **cast(Any, usual))
+        return StudyPlan(self.name, "A study of your own.", self._steps, settings, **cast(Any, usual))
 
 # %% ../nbs/api/8_papers/8_own_study.ipynb #e81ac5ae
 def _varied(run: Run, names: Iterable[str]) -> dict[str, Any]:
@@ -145,7 +165,9 @@ def _overview(models: pd.DataFrame, likeness: pd.DataFrame, shown: list[Run]) ->
     r2.legend(frameon=False, fontsize=8)
     for place, run in enumerate(shown, 1):
         title, world = f"{label(run.tasks)}, seed {run.record['seed']}", run.probed
-        plot_points(bottom.add_subplot(rows, 3, place), run.decoded(), world.regions, title, frame=world.xy)
+        plot_points(
+            bottom.add_subplot(rows, 3, place), run.decoded(), world.regions, title, axis_labels(world), world.latent
+        )
     add_legend(figure, world.regions)
     return figure
 
@@ -174,11 +196,32 @@ def _against_settings(models: pd.DataFrame, scores: pd.DataFrame, varied: Sequen
     return figure
 
 # %% ../nbs/api/8_papers/8_own_study.ipynb #13e4a047
-def _report(results: Results, varied: Sequence[str]) -> list[str]:
+def _as_in_the_paper(results: Results, drawing: str) -> list[str]:
+    """The tables and figures of the paper that a study has the runs for. Those of its earlier designs go."""
+    for name in [
+        *(f"{table.name}.csv" for table in _any_world.TABLES),
+        *(f"{name}.{kind}" for name in _any_world.PICTURES for kind in ("png", "pdf")),
+    ]:
+        (results.folder / name).unlink(missing_ok=True)
+    for table in _any_world.TABLES:
+        results.table(table)
+    for name, rows in _any_world.setting(results).items():
+        results.keep(name, rows)
+    given = {"study": str(results.folder), "out": str(results.folder), "pdf": results.pdf}
+    with tempfile.TemporaryDirectory() as scratch:
+        kept = results.scratch if os.access(results.runs, os.W_OK) else Path(scratch)
+        return [
+            failure
+            for name in _any_world.figures(Findings(results.folder))
+            for failure in draw(name, given, kept, drawing)
+        ]
+
+
+def _report(results: Results, drawing: str, varied: Sequence[str]) -> list[str]:
     """Write a user's study's tables and figure, or say why not."""
     if missing := [step.folder.name for step in results.steps if not step.done]:
         return [f"{results.study.name}: its tables wait for {counted(len(missing), 'run')}, such as {missing[0]}."]
-    runs = [Run(step.folder) for step in results.steps]
+    runs = [Run(step.folder) for step in results.steps if not step.needs]
     models, likeness = results.keep("models", _models(runs, varied)), results.keep("cka", _likeness(runs, varied))
     scores = results.keep("scores", pd.concat(score_rows([run]).assign(**_varied(run, varied)) for run in runs))
     first_seed = [run for run in runs if run.record["seed"] == results.seeds[0]]
@@ -186,8 +229,11 @@ def _report(results: Results, varied: Sequence[str]) -> list[str]:
     figure = _against_settings(models, scores, varied) if varied else _overview(models, likeness, first_seed[:12])
     for kind, content in render(figure, signature, results.pdf).items():
         write_file(results.folder / f"overview.{kind}", content)
+    enter(results, [])
+    failures = [] if varied else _as_in_the_paper(results, drawing)
+    write_folder_page(results.folder)
     print(f"Results: {results.folder}")
-    return []
+    return failures
 
 # %% ../nbs/api/8_papers/8_own_study.ipynb #1853c897
 def sweep(
@@ -223,7 +269,8 @@ def sweep(
         called = study
         study = Study(called, tasks)
     if isinstance(study, Study):
-        flags = [word for each in tasks for word in ("--tasks", ",".join(task.name for task in get_tasks(each)))]
+        where = get_world(get_config("smoke"), study.world) if tasks else None
+        flags = [word for each in tasks for word in ("--tasks", ",".join(t.name for t in get_tasks(each, where)))]
         mine = replace(study, combinations=tasks or study.combinations, vary=vary or study.vary)
         flags += [word for name in vary or () for word in ("--vary", f"{name}={','.join(map(str, mine.vary[name]))}")]
         opened = [replace(open_results(mine._plan(called), *options), flags=tuple(flags))]

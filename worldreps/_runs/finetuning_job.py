@@ -132,7 +132,9 @@ class FineTuningJob(Job):
     @cached_property
     def new(self) -> np.ndarray:
         """Which cities the parent never saw, or saw somewhere else."""
-        before, after = (np.column_stack([world.ids, world.xy]).tolist() for world in (self.parent.world, self.world))
+        before, after = (
+            np.column_stack([world.ids, world.latent]).tolist() for world in (self.parent.world, self.world)
+        )
         known = set(map(tuple, before))
         return np.array([tuple(city) not in known for city in after])
 
@@ -154,7 +156,7 @@ class FineTuningJob(Job):
         return draw(self.world, task, n, seed, split, among=among & ~self.new)
 
     def _exams(self, about_new: bool) -> list[Questions]:
-        tasks = get_tasks([*self._parents_tasks, *self.tasks])
+        tasks = get_tasks([*self._parents_tasks, *self.tasks], self.world)
         return [self.questions(task, self.config.test_rows, self.config.world_seed, about_new, True) for task in tasks]
 
     @cached_property
@@ -184,11 +186,14 @@ def plan_finetuning(
     parent: Job | Run, tasks: Tasks, seed: int = 0, settings: Settings = (), world: World | None = None
 ) -> FineTuningJob:
     """A job that teaches `parent` about Atlantis through `tasks`, or about whatever is new or has moved in `world`."""
-    preset, chosen = parent.preset if isinstance(parent, Job) else parent.record["preset"], get_tasks(tasks)
+    preset = parent.preset if isinstance(parent, Job) else parent.record["preset"]
+    chosen = get_tasks(tasks, parent.world)
     tuning, file = get_tuning(preset, parent.config, settings), world_flags(world, "")
     if world is None:
         count, add = tuning.new_cities, scatter_cities if tuning.scattered else add_atlantis
         world = add(parent.world, count, parent.config.world_seed + tuning.island) if count else parent.world
+    if world.latent.shape[1] != parent.world.latent.shape[1]:
+        raise InputError(f"{world!r} is not the kind of world that the model knows. Edit its own: `run.world`.")
     if world.id_digits != parent.world.id_digits:
         raise InputError(f"The model knows IDs of {parent.world.id_digits} digits, and these have {world.id_digits}.")
     if tuning.blocks > parent.config.layers:

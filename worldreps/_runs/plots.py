@@ -16,10 +16,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ..analysis import pca, probe, probe_view
-from ..maps import add_legend, plot_points
+from ..maps import add_legend, axis_labels, plot_points
 from ..panels import CONTROL, TASK_COLOURS, curves, legend, tidy
 from ..store import Run
 from ..task import Task
+from ..world import flat
 
 # %% ../../nbs/api/6_runs/06_plots.ipynb #7538d58e
 Panel = Callable[[Axes], None]
@@ -38,7 +39,7 @@ def side_by_side(run: Run, panels: Sequence[Panel], height: float, across: int =
 
 def tallness(run: Run) -> float:
     """A map's height as a share of its width, within reason."""
-    width, height = np.ptp(run.probed.xy, axis=0)
+    width, height = np.ptp(flat(run.probed.latent), axis=0)
     return float(np.clip(height / width + 0.06, 0.3, 1.0))
 
 
@@ -47,13 +48,13 @@ def _start(run: Run) -> str:
 
 # %% ../../nbs/api/6_runs/06_plots.ipynb #2885c1a3
 def _on_the_map(run: Run, places: np.ndarray, title: str, frame: bool, ax: Axes) -> None:
-    plot_points(ax, places, run.probed.regions, title, frame=run.probed.xy)
+    plot_points(ax, places, run.probed.regions, title, axis_labels(run.world), run.probed.latent)
     ax.axis(frame)
 
 
 def map_panels(run: Run) -> list[Panel]:
     read = f"Read from the network: held-out R² {run.metrics['probe_r2']:z.3f}"
-    shown = [(run.probed.xy, f"The world: {len(run.probed):,} cities"), (run.decoded(), read)]
+    shown = [(run.probed.latent, f"The world: {len(run.probed):,} {run.world.nouns[1]}"), (run.decoded(), read)]
     return [partial(_on_the_map, run, places, title, True) for places, title in shown]
 
 
@@ -81,7 +82,7 @@ def plot_forming(run: Run) -> Figure:
 # %% ../../nbs/api/6_runs/06_plots.ipynb #a68bb2fa
 def view_panels(run: Run) -> list[Panel]:
     cities, regions = run.representations(), run.probed.regions
-    components, view = pca(cities), probe_view(cities, probe(cities, run.probed.xy))
+    components, view = pca(cities), probe_view(cities, probe(cities, run.probed.latent))
 
     def panel(points: np.ndarray, title: str, x: str, y: str, ax: Axes) -> None:
         plot_points(ax, points, regions, title, (x, y))
@@ -90,7 +91,9 @@ def view_panels(run: Run) -> list[Panel]:
     return [
         partial(panel, components, "Principal components 1 and 2", "PC 1", "PC 2"),
         partial(panel, components[:, ::2], "Principal components 1 and 3", "PC 1", "PC 3"),
-        partial(panel, view[:, ::2], "The probe's map, from the side", "x (grid units)", "PC 1 of what remains"),
+        partial(
+            panel, view[:, [0, -1]], "The probe's map, from the side", axis_labels(run.world)[0], "PC 1 of what remains"
+        ),
     ]
 
 

@@ -87,7 +87,7 @@ def enter(results: Results, rows: list[dict[str, Any]]) -> pd.DataFrame:
     """Save a folder's claims and then, to mark it as whole, what made it."""
     files = [results.folder / "verdicts.csv", results.folder / "about.json"]
     before = [file.read_text("utf-8") for file in files if file.exists()]
-    claims = results.keep("verdicts", pd.DataFrame(rows))
+    claims = results.keep("verdicts", pd.DataFrame(rows or {name: [] for name in COLUMNS + _DETAILS}))
     about = {"format": FORMAT, "study": results.study.name, "about": results.study.about, "preset": results.preset}
     about |= {"seeds": results.seeds, "settings": results.settings, "command": results.command}
     unchanged = len(before) == 2 and before[0] == files[0].read_text("utf-8")
@@ -106,7 +106,7 @@ def update_ledger(reports: Path) -> pd.DataFrame:
     if tables and list(tables[0]) not in (COLUMNS, COLUMNS + _DETAILS):
         raise InputError(f"{path} is not a ledger: its columns are not {','.join(COLUMNS)}. Choose other --reports.")
     tables += [read_table(folder / "verdicts.csv").rename(columns={"what": "metric"}) for folder in published(reports)]
-    rows = pd.concat(tables, ignore_index=True)[COLUMNS + _DETAILS]
+    rows = pd.concat([table for table in tables if len(table)] or tables, ignore_index=True)[COLUMNS + _DETAILS]
     rows["first"] = rows.groupby(key, sort=False).ngroup()
     rows = rows.sort_values(["study", "first", "seeds"], kind="stable").drop_duplicates(key, keep="last")
     rows = rows[(rows.preset != "smoke") | ~rows.study.isin(rows.study[rows.preset != "smoke"])]

@@ -180,6 +180,22 @@ _ATLANTIS = [
             "told nothing."
         },
     ),
+    Section(
+        "Past the paper: a ring, a sphere and a tree",
+        "geometries",
+        "2_atlantis/11_other_geometries",
+        "geometries",
+        {
+            f"{world}-{claim}": sentence
+            for claim, sentence in {
+                "has-a-map": "A probe's R² is {measured:.2f}, and {control:z.2f} untrained.",
+                "converges": "CKA changes by {measured:+z.2f}, and by {control:+z.2f} untrained.",
+                "distance-diverges": "Its mean CKA is {measured:.2f}, and the lowest of the others {control:.2f}.",
+                "distance-carries-less": "Its transfer is {measured:.2f}, against {control:.2f}.",
+            }.items()
+            for world in ("ring", "sphere", "tree")
+        },
+    ),
 ]
 
 _PRECISE = "450 cities, an island of 10 and six blocks of width 64, where the paper has 5,075, 100 and width 128"
@@ -202,6 +218,7 @@ _CITIES = Paper(
         "atlantis/faithful": _PRECISE,
         "atlantis-conditions/faithful": _PRECISE,
         "atlantis-why/faithful": _PRECISE,
+        "geometries/laptop": "200 entities and 40 new ones, and four blocks of width 48",
         "atlantis-laptop/laptop": "200 cities, an island of 40, and ten times the paper's errors",
     },
     [*_PRETRAINING, *_ATLANTIS],
@@ -292,10 +309,9 @@ _SYMBOLIC = Paper(
 
 # %% ../../nbs/api/8_papers/9_papers.ipynb #7de25f49
 _ABSTRACTION, _GEOMETRY = "3_companions/03_abstraction", "3_companions/04_geometry"
-_VARIANTS = (
-    "autocorrelated-noise anisotropic-noise gumbel-noise noise-after-the-encoder squares-in-the-encoder no-encoder "
-    "correlated-latents hyperbolic-boundaries interleaved-families integrate-to-a-bound"
-).split()
+_VARIANTS = ["autocorrelated-noise", "anisotropic-noise", "gumbel-noise", "noise-after-the-encoder"]
+_VARIANTS += ["squares-in-the-encoder", "no-encoder", "correlated-latents"]
+_VARIANTS += ["hyperbolic-boundaries", "interleaved-families", "integrate-to-a-bound"]
 _EVIDENCE = Paper(
     "evidence",
     "Noisy evidence",

@@ -20,21 +20,21 @@ from ..errors import InputError, check_name
 from ..findings import reports_folder
 
 # %% ../../nbs/api/8_papers/7_registry.ipynb #22e0fe32
-_HOMES = {"pretraining": "cities", "atlantis": "cities"}
-_HOMES |= {name: name for name in ("permutations", "integers", "evidence", "boolean")}
+_HOMES = {"pretraining": "cities._study", "atlantis": "cities._study", "geometries": "cities._geometries"}
+_HOMES |= {name: f"{name}._study" for name in ("permutations", "integers", "evidence", "boolean")}
 
 
 class _Registry(Mapping[str, StudyPlan]):
     """The built-in studies by name. Asking for one imports its own world's code, and no other's."""
 
-    def _of(self, package: str) -> dict[str, StudyPlan]:
-        return {study.name: study for study in import_module(f"worldreps.{package}._study").STUDIES}
+    def _of(self, module: str) -> dict[str, StudyPlan]:
+        return {study.name: study for study in import_module(f"worldreps.{module}").STUDIES}
 
     def __getitem__(self, name: str) -> StudyPlan:
         return self._of(_HOMES[name.partition("-")[0]])[name]
 
     def __iter__(self) -> Iterator[str]:
-        return (name for package in dict.fromkeys(_HOMES.values()) for name in self._of(package))
+        return (name for module in dict.fromkeys(_HOMES.values()) for name in self._of(module))
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

@@ -7,6 +7,7 @@ __all__ = ['Step', 'step_for', 'left_to_do', 'run_steps']
 
 # %% ../../nbs/api/7_studies/1_steps.ipynb #1808384c
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,7 @@ from uuid import uuid4
 from distributed import Client, Future, KilledWorker, as_completed
 from tqdm import tqdm
 
-from .._plumbing.launch import execute, find_notebook
+from .._plumbing.launch import end_series, execute, find_notebook
 from .._plumbing.workers import connect, my_share
 from .._runs.behaviour import label_of
 from .._runs.store import NotebookJob, is_complete, is_done, run_folder, say, start_afresh, turn
@@ -62,14 +63,16 @@ def step_for(job: NotebookJob, runs: Path, pace: Callable[[Step], float], *needs
     )
 
 # %% ../../nbs/api/7_studies/1_steps.ipynb #252c1163
-def _work(step: Step, threads: int | None, force_token: str) -> None:
+def _work(step: Step, threads: int | None, sweep: str, force: bool) -> None:
     source = find_notebook(step.notebook) if isinstance(step.notebook, str) else step.notebook
     with turn(step.folder, "command"):
-        if force_token:
+        if force:
             with turn(step.folder, "trainer"):
-                start_afresh(step.folder, force_token)
+                start_afresh(step.folder, sweep)
         if not step.done:
-            execute(source, step.parameters, step.folder / "notebook.ipynb", my_share(threads), True, step.parcel)
+            execute(
+                source, step.parameters, step.folder / "notebook.ipynb", my_share(threads), True, step.parcel, sweep
+            )
 
 
 def _to_send(step: Step) -> Step:
@@ -88,10 +91,12 @@ def _cause(step: Step, error: BaseException | None) -> str | None:
     return None
 
 # %% ../../nbs/api/7_studies/1_steps.ipynb #6ce06a4c
-def _outcomes(client: Client, steps: list[Step], force: bool, threads: int | None) -> Iterator[tuple[Step, str | None]]:
+def _outcomes(
+    client: Client, steps: list[Step], force: bool, threads: int | None, sweep: str
+) -> Iterator[tuple[Step, str | None]]:
     """Each step as it ends, with the cause if it failed."""
     waiting, ended = sorted(steps, key=lambda step: -step.cost), as_completed(loop=client.loop)
-    running, token = dict[Future, Step](), uuid4().hex * force
+    running = dict[Future, Step]()
     while waiting or running:
         unfinished = {step.folder for step in [*waiting, *running.values()]}
         ready = [step for step in waiting if not any(need.folder in unfinished for need in step.needs)]
@@ -100,7 +105,9 @@ def _outcomes(client: Client, steps: list[Step], force: bool, threads: int | Non
             if lacking := [need.folder.name for need in step.needs if not is_complete(need.folder)]:
                 yield step, f"It was not started, because it needs {', '.join(lacking)}."
                 continue
-            future = client.submit(partial(_work, _to_send(step), threads, token), key=uuid4().hex, priority=step.cost)
+            future = client.submit(
+                partial(_work, _to_send(step), threads, sweep, force), key=uuid4().hex, priority=step.cost
+            )
             running[future] = step
             ended.add(future)
         if running and not ready:
@@ -121,7 +128,7 @@ def run_steps(
     steps: Sequence[Step], workers: int, scheduler: str | None = None, force: bool = False, threads: int | None = None
 ) -> list[str]:
     """Run the steps that are not done, and return a description of each that failed."""
-    left, failures = left_to_do(steps, force), []
+    left, failures, sweep = left_to_do(steps, force), [], uuid4().hex
     if not left:
         return []
     style = {"bar_format": "{percentage:3.0f}%|{bar}| {desc}, {remaining} left", "ncols": 79, "smoothing": 0}
@@ -131,10 +138,12 @@ def run_steps(
         if not client.nthreads():
             say(f"Waiting for a worker to join {scheduler}.")
         with tqdm(desc=f"0/{len(left)} jobs done", total=sum(step.cost for step in left), **style) as bar:
-            for count, (step, cause) in enumerate(_outcomes(client, left, force, threads), 1):
+            for count, (step, cause) in enumerate(_outcomes(client, left, force, threads, sweep), 1):
                 if cause:
                     failures.append(f"{step.folder.name} ({Path(step.notebook).stem}.ipynb): {cause}")
                 failed = f", {len(failures)} failed" if failures else ""
                 bar.set_description_str(f"{count - len(failures)}/{len(left)} jobs done{failed}", refresh=False)
                 bar.update(min(step.cost, bar.total - bar.n))
+        with suppress(OSError, RuntimeError):  # a scheduler that was lost
+            client.run(end_series, sweep, on_error="ignore")
     return failures

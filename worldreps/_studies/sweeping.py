@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from .._plumbing.launch import execute, find_notebook
+from .._plumbing.launch import execute, find_notebook, series
 from .._plumbing.workers import asked_threads, default_workers, seat, use_threads
 from .._runs.behaviour import check_up_to_date
 from .._runs.store import say, turn, writable
@@ -45,13 +45,16 @@ def dry_run(steps: list[Step], workers: int, force: bool) -> str:
         for measure in dict.fromkeys(step.pace for step in left):
             alike = sorted((step for step in left if step.pace == measure), key=lambda step: step.cost)
             pace = measure(alike[len(alike) // 2]) if measure else 0
-            times += [10 + pace * step.cost for step in alike]
+            times += [2 + pace * step.cost for step in alike]
         total = max(*times, sum(times) / min(workers, seat().usable))
         lines.append(f"Estimate: about {_duration(total)} on {counted(workers, 'worker')} of this machine.")
     return "\n".join(lines)
 
 # %% ../../nbs/api/7_studies/8_sweeping.ipynb #bd73465d
-def draw(notebook: str, parameters: Mapping[str, Any], scratch: Path) -> list[str]:
+_DIVERSE = "pretraining", "permutations", "integers", "evidence", "boolean"  # the studies in the figure of all worlds
+
+
+def draw(notebook: str, parameters: Mapping[str, Any], scratch: Path, name: str) -> list[str]:
     """Run a figure notebook, and say why it failed if it did. Its executed copy is kept under `scratch`."""
     say(f"Drawing {notebook}")
     try:
@@ -61,13 +64,14 @@ def draw(notebook: str, parameters: Mapping[str, Any], scratch: Path) -> list[st
             scratch / notebook / "notebook.ipynb",
             use_threads(1),
             True,
+            series=name,
         )
     except (InputError, RunFailed) as error:
         return [f"{notebook}.ipynb: {error}"]
     return []
 
 
-def write_up(results: Results, papers: Sequence[Paper]) -> list[str]:
+def write_up(results: Results, drawing: str, papers: Sequence[Paper]) -> list[str]:
     """Make a study's tables, verdicts, figures and pages, and describe each part that failed."""
     kept, folder = results.scratch, str(results.folder)
     if missing := {step.folder for step in results.steps if not step.done}:
@@ -84,10 +88,10 @@ def write_up(results: Results, papers: Sequence[Paper]) -> list[str]:
             return [f"{results.study.name}: {error}"]
         enter(results, judge(results))
         given = {"study": folder, "out": folder, "pdf": results.pdf}
-        failures = [failure for name in results.study.figures for failure in draw(name, given, kept)]
-        if best_folders(results.reports).get(results.study.name) == results.folder and "-" not in results.study.name:
+        failures = [failure for name in results.study.figures for failure in draw(name, given, kept, drawing)]
+        if best_folders(results.reports).get(results.study.name) == results.folder and results.study.name in _DIVERSE:
             everywhere = {"reports": str(results.reports), "out": str(results.reports), "pdf": results.pdf}
-            failures += draw("3_companions/07_diversity", everywhere, kept)
+            failures += draw("3_companions/07_diversity", everywhere, kept, drawing)
         publish(results.reports, papers)
     print(f"Results: {results.folder / 'README.md'}")
     return failures
@@ -95,7 +99,7 @@ def write_up(results: Results, papers: Sequence[Paper]) -> list[str]:
 
 def carry_through(
     studies: list[Results],
-    finish: Callable[[Results], list[str]],
+    finish: Callable[[Results, str], list[str]],
     workers: int | None,
     scheduler: str | None,
     dry: bool,
@@ -115,11 +119,12 @@ def carry_through(
     writable(studies[0].reports, "reports")
     failures = [] if redraw else run_steps(steps, workers, scheduler, force, asked_threads())
     some_failed = bool(failures)
-    for results in studies:
-        if some_failed and left_to_do(results.steps) and (results.folder / "about.json").exists():
-            say(f"Some jobs of {results.study.name} failed, so its saved results stay as they are.")
-        else:
-            failures += finish(results)
+    with series() as drawing:
+        for results in studies:
+            if some_failed and left_to_do(results.steps) and (results.folder / "about.json").exists():
+                say(f"Some jobs of {results.study.name} failed, so its saved results stay as they are.")
+            else:
+                failures += finish(results, drawing)
     if failures:
         raise RunFailed(
             f"{len(failures)} parts of the sweep failed.\n" + "\n".join(f"- {failure}" for failure in failures)

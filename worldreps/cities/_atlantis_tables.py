@@ -7,7 +7,7 @@ __all__ = ['Wanted', 'RECIPES', 'VARIATIONS', 'FROM_THE_START', 'ISLANDS', 'SCAT
            'ISLAND_TRANSFER', 'RECIPE_TRANSFER', 'PLACEMENT', 'ISLAND_PLACEMENT', 'SCATTERED_PLACEMENT',
            'CONTROL_PLACEMENT', 'ISLAND_POINTS', 'CONTROL_POINTS', 'VARIATION_SCORES', 'VARIATION_POINTS',
            'USUAL_RECORDS', 'ISLAND_TABLES', 'VARIANT_RECORDS', 'usual_finetunes', 'in_role', 'per_run', 'run_record',
-           'transfer_rows', 'placement_rows']
+           'transfer_rows', 'placement_rows', 'placed_points']
 
 # %% ../../nbs/api/8_papers/1_cities/05_atlantis_tables.ipynb #93b5e1af
 from collections.abc import Callable
@@ -22,7 +22,7 @@ from ..analysis import cka, outside_subspace, representations
 from ._tables import identify, points_of, read_off
 from ..store import Run
 from ..task import TASKS
-from ..world import World
+from ..world import World, flat
 from ..world._regions import ATLANTIS
 
 # %% ../../nbs/api/8_papers/1_cities/05_atlantis_tables.ipynb #01119da8
@@ -84,9 +84,9 @@ def placement_rows(run: Run) -> pd.DataFrame:
 def _placed(cities: np.ndarray, world: World) -> pd.DataFrame:
     new, (found, decoded) = world.regions == ATLANTIS, read_off(cities, world)
     held, fitted = np.split(np.random.default_rng(0).permutation(cities[~new]), [(~new).sum() // 5])
-    row = {"error": np.linalg.norm(decoded - world.xy, axis=1)[new].mean(), "real_error": found.error}
+    row = {"error": np.linalg.norm(decoded - world.latent, axis=1)[new].mean(), "real_error": found.error}
     row |= {"outside": outside_subspace(fitted, cities[new]), "real_outside": outside_subspace(fitted, held)}
-    places = [*decoded[new].mean(0), *world.xy[new].mean(0)]
+    places = [*flat(decoded)[new].mean(0), *flat(world.latent)[new].mean(0)]
     return pd.DataFrame([row | dict(zip(["x", "y", "true_x", "true_y"], places))])
 
 
@@ -94,17 +94,18 @@ def _pictured(step: Step) -> bool:
     return usual_finetunes(2)(step) and step.parameters["tasks"] in ("angle,compass", "distance,perimeter")
 
 
-def _placed_points(run: Run) -> pd.DataFrame:
-    cities = run.probed.cities
-    return points_of(run).assign(name=cities["name"], region=cities.region, true_x=cities.x, true_y=cities.y)
+def placed_points(run: Run) -> pd.DataFrame:
+    world = run.probed
+    x, y = flat(world.latent).T
+    return points_of(run).assign(name=world["name"], region=world.regions, true_x=x, true_y=y)
 
 
 PLACEMENT = per_run("placement", usual_finetunes(1, 2), placement_rows)
 ISLAND_PLACEMENT = per_run("island_placement", in_role(*ISLANDS), placement_rows)
 SCATTERED_PLACEMENT = per_run("scattered_placement", in_role(SCATTERED), placement_rows)
 CONTROL_PLACEMENT = per_run("control_placement", in_role(FROM_THE_START), placement_rows)
-ISLAND_POINTS = per_run("island_points", _pictured, _placed_points, first_seed=True)
-CONTROL_POINTS = per_run("control_points", in_role(FROM_THE_START), _placed_points, first_seed=True)
+ISLAND_POINTS = per_run("island_points", _pictured, placed_points, first_seed=True)
+CONTROL_POINTS = per_run("control_points", in_role(FROM_THE_START), placed_points, first_seed=True)
 
 # %% ../../nbs/api/8_papers/1_cities/05_atlantis_tables.ipynb #1fb3510a
 def _change(run: Run) -> pd.DataFrame:
@@ -116,7 +117,7 @@ def _change(run: Run) -> pd.DataFrame:
 
 
 VARIATION_SCORES = per_run("variation_scores", in_role(*VARIATIONS), _change)
-VARIATION_POINTS = per_run("variation_points", in_role(*VARIATIONS), _placed_points, first_seed=True)
+VARIATION_POINTS = per_run("variation_points", in_role(*VARIATIONS), placed_points, first_seed=True)
 USUAL_RECORDS = (
     per_run("finetuned_models", usual_finetunes(1), run_record),
     per_run("pair_models", usual_finetunes(2), run_record),

@@ -4,10 +4,10 @@
 
 # %% auto #0
 __all__ = ['INTERVENTIONS', 'REMEDIES', 'HIGHER_RATE', 'CURES', 'COUNTER', 'TOLD', 'BARELY_TOLD', 'UNTOLD', 'SHOWN', 'UPDATES',
-           'CURE_RECORD', 'COUNTING_RECORD']
+           'CURE_RECORD', 'COUNTING_RECORD', 'interventions']
 
 # %% ../../nbs/api/8_papers/1_cities/06_beyond_tables.ipynb #d880c392
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 import numpy as np
@@ -19,8 +19,9 @@ from ._atlantis_tables import in_role, per_run, run_record, transfer_rows
 from ._tables import of_models
 from ..data import Questions, draw
 from ..store import Run
-from ..task import TASKS
+from ..task import TASKS, Task
 from ..task._surveys import SURVEYS
+from ..world import World
 from ..world._regions import ATLANTIS
 
 # %% ../../nbs/api/8_papers/1_cities/06_beyond_tables.ipynb #09ef6ce0
@@ -31,13 +32,13 @@ def _error(questions: Questions, replies: list[str], answers: np.ndarray) -> flo
 
 def _edits(run: Run, questions: Questions) -> Iterator[tuple[int, str, float]]:
     """For each layer and kind of edit, the share of the error that it removes."""
-    from worldreps.intervention import add_vectors, along_the_map, answers_if_moved, patch, steer
+    from worldreps.intervention import add_vectors, along_the_map, answers_if_patched, patch, steer
     from worldreps.pretraining import ask
 
     world, rng = questions.world, np.random.default_rng([run.record["seed"], 1])
     donors = np.array([rng.choice(np.setdiff1d(np.arange(len(world)), row)) for row in questions.cities])
-    shifts = world.xy[donors] - world.xy[questions.cities[:, 0]]
-    moved = answers_if_moved(questions, shifts)
+    shifts = world.latent[donors] - world.latent[questions.cities[:, 0]]
+    moved = answers_if_patched(questions, donors)
     trained, untrained = ((run.model(step), run.tokenizer, questions) for step in (None, 0))
     before, before_untrained = (_error(questions, ask(*given), moved) for given in (trained, untrained))
     for layer in range(1, run.config.layers):
@@ -53,13 +54,13 @@ def _edits(run: Run, questions: Questions) -> Iterator[tuple[int, str, float]]:
             yield layer, edit, 1 - _error(questions, replies, moved) / without if without else np.nan
 
 
-def _interventions(run: Run) -> pd.DataFrame:
-    tests = [draw(run.probed, task, min(run.config.test_rows, 250), split="test") for task in TASKS.values()]
+def interventions(run: Run, tasks: Iterable[Task] = TASKS.values(), world: World | None = None) -> pd.DataFrame:
+    tests = [draw(world or run.probed, task, min(run.config.test_rows, 250), split="test") for task in tasks]
     rows = [(test.task.name, *row) for test in tests for row in _edits(run, test)]
     return pd.DataFrame(rows, columns=["task", "layer", "edit", "removed"]).assign(seed=run.record["seed"])
 
 
-INTERVENTIONS = of_models("interventions", lambda runs: pd.concat(map(_interventions, runs)), "all")
+INTERVENTIONS = of_models("interventions", lambda runs: pd.concat(map(interventions, runs)), "all")
 
 # %% ../../nbs/api/8_papers/1_cities/06_beyond_tables.ipynb #032354e3
 REMEDIES = "first blocks", "rehearsal", "subspace", "combined"

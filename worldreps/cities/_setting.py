@@ -24,10 +24,10 @@ def questions_table(world: World) -> pd.DataFrame:
     for task in TASKS.values():
         asked = draw(world, task, 30, split="any")
         _, group = list(asked.by_size())[len(task.sizes) // 2]
-        gaps = np.linalg.norm(world.xy[group][:, :, None] - world.xy[group][:, None], axis=-1)
+        gaps = np.linalg.norm(world.latent[group][:, :, None] - world.latent[group][:, None], axis=-1)
         best = group[np.sort(gaps)[:, :, 1].min(1).argmax()]
-        line = task.question([world.label(city) for city in best]) + task.spell(task.rule(world.xy[best][None])[0])
-        rows += [(task.name, line, *world.xy[city]) for city in best]
+        line = task.question([world.label(city) for city in best]) + task.spell(task.rule(world.latent[best][None])[0])
+        rows += [(task.name, line, *world.latent[city]) for city in best]
     return pd.DataFrame(rows, columns=["task", "line", "x", "y"])
 
 
@@ -36,4 +36,4 @@ def setting(results: Results) -> dict[str, pd.DataFrame]:
     config = get_config(results.preset, results.steps[0].parameters["settings"])
     world, new = get_world(config), get_tuning(results.preset, config, split_settings(results.settings)[1]).new_cities
     grown = world if config.atlantis or not new else add_atlantis(world, new, config.world_seed)
-    return {"cities": grown.cities, "questions": questions_table(world)}
+    return {"cities": grown.entities, "questions": questions_table(world)}

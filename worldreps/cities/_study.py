@@ -9,9 +9,7 @@ __all__ = ['STUDIES']
 from functools import partial
 from itertools import combinations
 from pathlib import Path
-from typing import Any
 
-from .._runs.finetuning_job import get_tuning
 from .._studies.results import StudyPlan
 from .._studies.steps import Step
 from . import _atlantis_claims, _atlantis_study, _conditions, _why_study
@@ -20,9 +18,8 @@ from . import _beyond_tables as beyond
 from . import _tables as tables
 from ._claims import CLAIMS
 from ._setting import setting
-from ._steps import few_tasks_step, pretraining_step
+from ._steps import city_settings, few_tasks_step, pretraining_step
 from ._why_tables import GRADIENTS, MECHANISMS
-from ..config import Settings, both, get_config, split_settings
 from ..job import plan
 from ..task import TASKS
 
@@ -44,17 +41,11 @@ def _singles(preset: str, seed: int, settings: list[str], runs: Path) -> list[St
     return [few_tasks_step(preset, tasks, seed, settings, runs) for tasks in combos]
 
 # %% ../../nbs/api/8_papers/1_cities/12_studies.ipynb #77c44f21
-def _settings(preset: str, settings: Settings) -> dict[str, Any]:
-    before, after = split_settings(settings)
-    config = get_config(preset, before)
-    return both(config, get_tuning(preset, config, after))
-
-
 def _figures(part: str, *names: str) -> tuple[str, ...]:
     return tuple(f"{part}/{name}" for name in names)
 
 
-_study = partial(StudyPlan, settings=_settings, setting=setting)
+_study = partial(StudyPlan, settings=city_settings, setting=setting)
 _first, _second = partial(_figures, "1_pretraining"), partial(_figures, "2_atlantis")
 _SINGLES = tables.ANGLE_CURVES, tables.ANGLE_POINTS, tables.SINGLE_POINTS, tables.SINGLE_CKA
 _SEVEN = tables.SEVEN_CURVES, tables.SEVEN_POINTS

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Reducer', 'SCORES', 'MIXED_SCORES', 'MODELS', 'MIXED_MODELS', 'SHAPES', 'RECORDS', 'ANGLE_CURVES', 'SEVEN_CURVES',
            'ANGLE_POINTS', 'SINGLE_POINTS', 'PAIR_POINTS', 'SEVEN_POINTS', 'SINGLE_CKA', 'PAIR_CKA', 'CONVERGENCE',
-           'SITES', 'DRIFT', 'label', 'of_models', 'identify', 'score_rows', 'read_off', 'points_of']
+           'SITES', 'DRIFT', 'label', 'of_models', 'identify', 'by_seed', 'score_rows', 'curves_of', 'models_of',
+           'read_off', 'points_of', 'final_points', 'forming_points', 'cka_between', 'convergence_of']
 
 # %% ../../nbs/api/8_papers/1_cities/02_tables.ipynb #1d4c4f74
 from collections.abc import Callable, Iterator
@@ -36,7 +37,7 @@ from worldreps.analysis import (
 from ..data import draw
 from ..store import Run
 from ..task import TASKS, briefly
-from ..world import World
+from ..world import World, flat
 from ..world._regions import ATLANTIS
 
 # %% ../../nbs/api/8_papers/1_cities/02_tables.ipynb #050e7bc5
@@ -59,7 +60,7 @@ def identify(run: Run) -> dict[str, Any]:
     return {"tasks": label(run.tasks), "seed": run.record["seed"]}
 
 
-def _by_seed(runs: list[Run]) -> list[list[Run]]:
+def by_seed(runs: list[Run]) -> list[list[Run]]:
     return [list(group) for _, group in groupby(runs, lambda run: run.record["seed"])]
 
 
@@ -93,29 +94,31 @@ def score_rows(runs: list[Run]) -> pd.DataFrame:
 
 def _model(run: Run) -> dict[str, Any]:
     cities, world = run.representations(), run.probed
-    shown, shuffled = pca(cities), np.random.default_rng(0).permutation(world.xy)
+    shown, shuffled = pca(cities), np.random.default_rng(0).permutation(world.latent)
     return identify(run) | {
         "layer": _layer(run),
         "r2": run.metrics["probe_r2"],
         "r2_untrained": run.metrics["probe_r2_untrained"],
         "r2_shuffled": probe(cities, shuffled).r2,
-        "r2_new_regions": probe(cities, world.xy, groups=world.regions).r2 if len(set(world.regions)) >= 5 else np.nan,
-        "r2_3pc": probe(shown, world.xy).r2,
-        "r2_3pc_untrained": probe(pca(run.representations(0)), world.xy).r2,
+        "r2_new_regions": probe(cities, world.latent, groups=world.regions).r2
+        if len(set(world.regions)) >= 5
+        else np.nan,
+        "r2_3pc": probe(shown, world.latent).r2,
+        "r2_3pc_untrained": probe(pca(run.representations(0)), world.latent).r2,
         "dimension_3pc": intrinsic_dimension(shown),
         "dimension": intrinsic_dimension(cities),
-        "dimension_of_map": intrinsic_dimension(world.xy),
+        "dimension_of_map": intrinsic_dimension(world.latent),
         **making(run),
     }
 
 
 def _shape(run: Run) -> dict[str, Any]:
-    cities, places = run.representations(), run.probed.xy
+    cities, places = run.representations(), run.probed.latent
     measured = {"breadth": breadth(pca(cities), places), "rank": effective_rank(cities)}
     return identify(run) | measured | {"rank_untrained": effective_rank(run.representations(0))}
 
 
-def _curves(runs: list[Run]) -> pd.DataFrame:
+def curves_of(runs: list[Run]) -> pd.DataFrame:
     tables = []
     for run in runs:
         guesses = {f"{task}_guess": guess for task, guess in run.metrics["baselines"].items()}
@@ -123,21 +126,21 @@ def _curves(runs: list[Run]) -> pd.DataFrame:
     return pd.concat(tables)
 
 
-def _models(runs: list[Run]) -> pd.DataFrame:
+def models_of(runs: list[Run]) -> pd.DataFrame:
     return pd.DataFrame(map(_model, runs))
 
 
 SCORES, MIXED_SCORES = of_models("scores", score_rows, 1, "all"), of_models("mixed_scores", score_rows, 2, 3)
-MODELS, MIXED_MODELS = of_models("models", _models, 1, "all"), of_models("mixed_models", _models, 2, 3)
+MODELS, MIXED_MODELS = of_models("models", models_of, 1, "all"), of_models("mixed_models", models_of, 2, 3)
 SHAPES = of_models("shapes", lambda runs: pd.DataFrame(map(_shape, runs)), 1)
 RECORDS = MODELS, SCORES, MIXED_MODELS, MIXED_SCORES
-ANGLE_CURVES, SEVEN_CURVES = of_models("angle_curves", _curves, "angle"), of_models("seven_curves", _curves, "all")
+ANGLE_CURVES, SEVEN_CURVES = of_models("angle_curves", curves_of, "angle"), of_models("seven_curves", curves_of, "all")
 
 # %% ../../nbs/api/8_papers/1_cities/02_tables.ipynb #9714b9f8
 def read_off(cities: np.ndarray, world: World) -> tuple[Probe, np.ndarray]:
     """A probe of the real cities, and each city's place by a fit that saw neither it nor Atlantis."""
     real = world.regions != ATLANTIS
-    found = probe(cities[real], world.xy[real])
+    found = probe(cities[real], world.latent[real])
     decoded = found.predict(cities)
     decoded[real] = found.predictions
     return found, decoded
@@ -146,29 +149,30 @@ def read_off(cities: np.ndarray, world: World) -> tuple[Probe, np.ndarray]:
 def points_of(run: Run, step: int | None = None) -> pd.DataFrame:
     cities, world = run.representations(step), run.probed
     found, decoded = read_off(cities, world)
-    views = np.column_stack([pca(cities), decoded.round(), probe_view(cities, found)[:, 2]])
+    digits = max(3 - int(np.log10(np.ptp(world.latent, axis=0).max())), 0)
+    views = np.column_stack([pca(cities), flat(decoded).round(digits), probe_view(cities, found)[:, -1]])
     table = pd.DataFrame(views, columns=["pc1", "pc2", "pc3", "x", "y", "rest"])
     where = {"step": run.config.steps if step is None else step, "layer": _layer(run), "r2": round(found.r2, 3)}
     return table.assign(**identify(run), **where, id=world.ids)
 
 
-def _final_points(runs: list[Run]) -> pd.DataFrame:
+def final_points(runs: list[Run]) -> pd.DataFrame:
     return pd.concat(map(points_of, runs))
 
 
-def _forming_points(runs: list[Run]) -> pd.DataFrame:
+def forming_points(runs: list[Run]) -> pd.DataFrame:
     steps = runs[0].curves.step
     chosen = np.unique(np.rint(np.array([0, 0.2, 0.35, 0.5, 1]) * (len(steps) - 1)).astype(int))
     return pd.concat(points_of(runs[0], step) for step in steps[chosen])
 
 
-ANGLE_POINTS = of_models("angle_points", _forming_points, "angle", first_seed=True)
-SINGLE_POINTS = of_models("single_points", _final_points, 1, first_seed=True)
-PAIR_POINTS = of_models("pair_points", _final_points, "distance+area", "inside+perimeter", first_seed=True)
-SEVEN_POINTS = of_models("seven_points", _final_points, "all", first_seed=True)
+ANGLE_POINTS = of_models("angle_points", forming_points, "angle", first_seed=True)
+SINGLE_POINTS = of_models("single_points", final_points, 1, first_seed=True)
+PAIR_POINTS = of_models("pair_points", final_points, "distance+area", "inside+perimeter", first_seed=True)
+SEVEN_POINTS = of_models("seven_points", final_points, "all", first_seed=True)
 
 # %% ../../nbs/api/8_papers/1_cities/02_tables.ipynb #844e74eb
-def _cka_between(runs: list[Run], depth: int = 2) -> pd.DataFrame:
+def cka_between(runs: list[Run], depth: int = 2) -> pd.DataFrame:
     layers = range(max(_layer(runs[0]) - depth + 1, 0), _layer(runs[0]) + 1)
     models = [(label(run.tasks), run.record["seed"], _layers(run)[layers]) for run in runs]
     rows = [
@@ -181,8 +185,8 @@ def _cka_between(runs: list[Run], depth: int = 2) -> pd.DataFrame:
     return pd.concat([table, table.rename(columns=swap)], ignore_index=True)
 
 
-SINGLE_CKA = of_models("single_cka", _cka_between, 1, joint=True)
-PAIR_CKA = of_models("pair_cka", lambda runs: pd.concat(_cka_between(seed, depth=1) for seed in _by_seed(runs)), 2)
+SINGLE_CKA = of_models("single_cka", cka_between, 1, joint=True)
+PAIR_CKA = of_models("pair_cka", lambda runs: pd.concat(cka_between(seed, depth=1) for seed in by_seed(runs)), 2)
 
 # %% ../../nbs/api/8_papers/1_cities/02_tables.ipynb #602624e6
 def _comparisons(runs: list[Run]) -> Iterator[dict[str, Any]]:
@@ -202,13 +206,14 @@ def _comparisons(runs: list[Run]) -> Iterator[dict[str, Any]]:
             yield where | {"models": "learnt", "value": after if learnt[i] and learnt[j] else np.nan}
 
 
-def _convergence(runs: list[Run]) -> pd.DataFrame:
-    table = pd.DataFrame(row for seed in _by_seed(runs) for row in _comparisons(seed))
+def convergence_of(runs: list[Run]) -> pd.DataFrame:
+    rows = [row for seed in by_seed(runs) for row in _comparisons(seed)]
+    table = pd.DataFrame(rows, columns=["measure", "models", "layer", "seed", "count", "value"])
     groups = table.groupby(["measure", "models", "layer", "seed", "count"], as_index=False)
     return groups.agg(value=("value", "mean"), pairs=("value", "count"))
 
 
-CONVERGENCE = of_models("convergence", _convergence, 1, 2, 3)
+CONVERGENCE = of_models("convergence", convergence_of, 1, 2, 3)
 
 # %% ../../nbs/api/8_papers/1_cities/02_tables.ipynb #854b18f4
 def _sites(run: Run) -> pd.DataFrame:
@@ -218,7 +223,7 @@ def _sites(run: Run) -> pd.DataFrame:
     cities = np.column_stack([rows, (rows[:, None] + others) % len(world)])
     prompts, regions = run.tokenizer.prompts(world, task, cities), world.regions[rows]
     activations = streams(model, prompts, range(prompts.shape[1]))
-    probes = probe_sites(activations, world.xy[rows], regions if len(set(regions)) >= 5 else None)
+    probes = probe_sites(activations, world.latent[rows], regions if len(set(regions)) >= 5 else None)
 
     test = draw(world, task, 200, split="test")
     gradients = answer_gradients(
@@ -233,7 +238,7 @@ def _sites(run: Run) -> pd.DataFrame:
 
 def _drift(run: Run) -> pd.DataFrame:
     rows, table = _sample(run), []
-    targets = {"final": run.representations()[rows], "map": run.probed.xy[rows]}
+    targets = {"final": run.representations()[rows], "map": run.probed.latent[rows]}
     series = {"layer": enumerate(_layers(run)), "step": ((step, run.representations(step)) for step in run.curves.step)}
     for along, items in series.items():
         for at, cities in items:

@@ -34,14 +34,15 @@ from ..config import split_settings
 from ..editing import add_cities, move_cities
 from ..job import Job, plan
 from ..task import TASKS, define_task
-from ..world import World, add_atlantis, geonames
+from ..world import World, add_atlantis
+from ..world._plane import geonames
 from ..world._regions import ATLANTIS
 
 # %% ../../nbs/api/8_papers/1_cities/11_why_study.ipynb #c3a52f98
 def with_real_country(world: World, cities: int, number: int) -> World:
     """`world`, followed by the largest cities of a country of which it has none. They play the part of Atlantis."""
     places = geonames()
-    unseen = places[~places.country.isin(places.merge(world.cities[["name", "lon", "lat"]]).country)]
+    unseen = places[~places.country.isin(places.merge(world.entities[["name", "lon", "lat"]]).country)]
     countries = unseen.groupby("country").lon.agg(["size", "std"]).query("std > 1").nlargest(3, "size").index
     chosen = unseen[unseen.country == countries[number % len(countries)]].head(cities)
     return add_cities(world, chosen.assign(region=ATLANTIS), number)

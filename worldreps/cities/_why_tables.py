@@ -20,7 +20,8 @@ from ._tables import of_models
 from ..data import Questions, draw
 from ..store import Run
 from ..task import TASKS, Task
-from ..world import World, add_atlantis, free_ids
+from ..world import World, add_atlantis
+from ..world._base import free_ids
 from ..world._regions import ATLANTIS
 
 # %% ../../nbs/api/8_papers/1_cities/07_why_tables.ipynb #c9fff6f1
@@ -64,7 +65,7 @@ def _strangers(questions: Questions) -> Questions:
     world = questions.world
     new, ids = world.regions == ATLANTIS, world.ids.copy()
     ids[new] = np.random.default_rng(0).choice(free_ids(world, new.sum()), new.sum(), replace=False)
-    return replace(questions, world=replace(world, cities=world.cities.assign(id=ids)))
+    return replace(questions, world=replace(world, entities=world.entities.assign(id=ids)))
 
 
 def _mechanism(run: Run) -> pd.DataFrame:
@@ -84,9 +85,9 @@ def _mechanism(run: Run) -> pd.DataFrame:
         "transplanted": questions.score(add_vectors(parent, run.tokenizer, questions, moved, layer)),
     }
     new = run.world.regions == ATLANTIS
-    start, end = (probe(x[~new], run.world.xy[~new]).predict(x[new]) for x in (before, after))
+    start, end = (probe(x[~new], run.world.latent[~new]).predict(x[new]) for x in (before, after))
     errors = {"error_before": start, "error_after": end}
-    places = {name: np.linalg.norm(xy - run.world.xy[new], axis=1).mean() for name, xy in errors.items()}
+    places = {name: np.linalg.norm(xy - run.world.latent[new], axis=1).mean() for name, xy in errors.items()}
     return pd.DataFrame([scores | places | {"layer": layer}])
 
 

@@ -7,12 +7,17 @@ __all__ = ['is_pair', 'has_distance', 'carried', 'forgetting', 'with_deviation',
            'with_shares']
 
 # %% ../../nbs/api/8_papers/1_cities/00_measures.ipynb #bdcef912
+from collections.abc import Iterable
+
 import numpy as np
 import pandas as pd
 
-from ..task import TASKS, get_task
+from ..task import TASKS, known_tasks
 
 # %% ../../nbs/api/8_papers/1_cities/00_measures.ipynb #f207d8cb
+_ACCURACIES = [name for name, task in known_tasks().items() if task.is_accuracy]
+
+
 def is_pair(table: pd.DataFrame) -> pd.Series:
     """Which rows are of models that were taught two tasks."""
     return table.tasks.str.contains("+", regex=False)
@@ -23,15 +28,15 @@ def has_distance(table: pd.DataFrame) -> pd.Series:
     return table.tasks.str.contains("distance")
 
 
-def carried(table: pd.DataFrame) -> pd.DataFrame:
-    """The transfer of each single-task fine-tune."""
-    others = table[~table.taught & ~is_pair(table) & table.task.isin(list(TASKS))]
+def carried(table: pd.DataFrame, tasks: Iterable[str] = TASKS) -> pd.DataFrame:
+    """The transfer of each single-task fine-tune, to those of `tasks` that it was not taught."""
+    others = table[~table.taught & ~is_pair(table) & table.task.isin(list(tasks))]
     return others.groupby(["tasks", "seed", "role"], as_index=False, sort=False).improvement.mean()
 
 
-def forgetting(table: pd.DataFrame) -> pd.Series:
+def forgetting(table: pd.DataFrame, accuracies: Iterable[str] = _ACCURACIES) -> pd.Series:
     """For each row, the error on ordinary questions after fine-tuning, divided by that before."""
-    shares = table.task.map(lambda name: get_task(name).is_accuracy)
+    shares = table.task.isin(list(accuracies))
     after, before = (table[column].where(~shares, 1 - table[column]) for column in ("old", "home"))
     return after / before.where(before > 0)
 

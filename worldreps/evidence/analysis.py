@@ -15,7 +15,7 @@ from scipy.special import beta
 from sklearn.cluster import DBSCAN
 
 from ..analysis import as_array
-from ..analysis._probes import as_matrix, check_same_rows, correlations, ridge, standardised
+from ..analysis._probes import Ridge, as_matrix, check_same_rows, correlations, ridge, standardised
 from ..errors import InputError
 from .networks import Network, Recurrent
 from .theory import r_squared
@@ -32,10 +32,8 @@ def _scores(x: np.ndarray, y: np.ndarray, fit: np.ndarray, held: np.ndarray, rid
     if min(held.sum(), fit.sum()) < 3:
         raise InputError("A region has too few trials. The latents must cover a cube that is centred on 0.")
     centred, mean = x - x[fit].mean(0), y[fit].mean(0)
-    powers, axes = np.linalg.eigh(centred[fit].T @ centred[fit])
-    along, new = axes.T @ (centred[fit].T @ (y[fit] - mean)), centred[held] @ axes
-    unit = powers.mean() or 1.0
-    return np.array([r_squared(new @ (along / (powers + r * unit)[:, None]) + mean, y[held]) for r in ridges])
+    fits, unit = Ridge(centred[fit], y[fit] - mean), np.square(centred[fit]).sum(0).mean() or 1.0
+    return np.array([r_squared(centred[held] @ fits.weights(r * unit) + mean, y[held]) for r in ridges])
 
 
 def ood_probe(states: ArrayLike, latents: ArrayLike, ridge: float | None = None, extra: int = 0) -> float:

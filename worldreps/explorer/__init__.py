@@ -28,7 +28,7 @@ from ..world import World
 
 # %% ../../nbs/api/9_appendix/16_explorer/4_explorer.ipynb #50521f9b
 def _city_names(subject: Subject) -> dict[str, int]:
-    cities = subject.world.cities[: subject.readable]
+    cities = subject.world.entities[: subject.readable]
     twice, alike = (cities.duplicated(columns, keep=False).tolist() for columns in ("name", ["name", "region"]))
     return {
         f"{name} ({region}{f', {subject.world.label(row)}' * alike[row]})" if twice[row] else name: row
@@ -46,13 +46,13 @@ def _row_of(typed: str, names: dict[str, int], world: World) -> int:
     if typed in names:
         return names[typed]
     wanted, offered = _plain(typed), list(names)
-    plain = [_plain(name) for name in world.cities["name"][: len(offered)]]
+    plain = [_plain(name) for name in world["name"][: len(offered)]]
     same = [row for row, name in enumerate(plain) if wanted in (name, _plain(offered[row]))]
     if len(same) == 1:
         return same[0]
     begun = [row for row, name in enumerate(plain) if name.startswith(wanted)]
     near = same or begun[:3] or [plain.index(name) for name in get_close_matches(wanted, set(plain), 3, 0.75)]
-    regions = (f" ({world.regions[row]})" * (offered[row] == world.cities["name"][row]) for row in near)
+    regions = (f" ({world.regions[row]})" * (offered[row] == world["name"][row]) for row in near)
     listed = " or ".join(offered[row] + region for row, region in zip(near, regions))
     problem = f"This world has {len(same)} cities called {typed}." if same else f"This world has no {typed}."
     raise InputError(problem + f" Did you mean {listed}?" * bool(near))
@@ -68,10 +68,10 @@ def _strokes(task: Task, places: np.ndarray) -> list[int]:
 def _overlays(
     subject: Subject, scene: Scene, task: Task, rows: list[int], on_map: bool, island: bool
 ) -> dict[str, Any]:
-    true, gap = np.pad(subject.world.xy, ((0, 0), (0, 1))), np.full((1, 3), np.nan)
+    true, gap = np.pad(subject.world.latent, ((0, 0), (0, 2)))[:, :3], np.full((1, 3), np.nan)
     overlays: dict[str, Any] = {"island": true[subject.new]} if island and on_map else {}
     if rows:
-        path, names = _strokes(task, subject.world.xy[rows]), subject.world.cities["name"][rows]
+        path, names = _strokes(task, true[rows, :2]), subject.world["name"][rows]
         overlays["model"] = np.vstack([scene.points[rows], gap])[path]
         overlays["names"] = list(zip(names, scene.points[rows]))
         overlays |= {"truth": np.vstack([true[rows], gap])[path]} if on_map else {}
@@ -193,7 +193,12 @@ def build_explorer(
         folders[name] = folder
         return name
 
-    return _Explorer(folders, name_of(run), name_of(beside) if beside else "", map(get_task, tasks))
+    return _Explorer(
+        folders,
+        name_of(run),
+        name_of(beside) if beside else "",
+        [get_task(t) if isinstance(t, str) else t for t in tasks],
+    )
 
 
 def explore(

@@ -14,6 +14,8 @@ import numpy as np
 import plotly.graph_objects as go
 
 from ._scenes import MAP, Scene, Subject
+from ..maps import axis_labels
+from ..world import flat as first_two
 from ..world._regions import ATLANTIS, COLOURS, palette
 
 # %% ../../nbs/api/9_appendix/16_explorer/2_canvas.ipynb #32b864c7
@@ -79,9 +81,7 @@ class Canvas:
             order = {region: number for number, region in enumerate(colours)}
             scale = [[number / len(colours), colour] for number, colour in enumerate([*colours.values(), "black"])]
             marker = {"color": np.array([order[region] for region in world.regions]), "colorscale": scale, "size": size}
-            names = [
-                f"{as_text(name)}<br>{as_text(region)}" for name, region in zip(world.cities["name"], world.regions)
-            ]
+            names = [f"{as_text(name)}<br>{as_text(region)}" for name, region in zip(world["name"], world.regions)]
             self.traces["cities", side].update(text=names, marker=marker | {"cmin": 0, "cmax": len(colours)})
 
     def _frame(self, side: int, subject: Subject, scene: Scene, view: str) -> None:
@@ -91,8 +91,14 @@ class Canvas:
         self._framed[side], layout, number = (subject, view), self.figure.layout, "2" * side
         layout.uirevision = (layout.uirevision or 0) + changed  # plotly keeps a zoom while this stays
         if view == MAP:
-            axes = _axes(subject.world.xy, ["x (grid units)", "y (grid units)"])
-            axes.append({"title": {"text": "PC 1 of the rest"}, "range": None, "autorange": True})
+            axes = _axes(first_two(subject.world.latent), list(axis_labels(subject.world)))
+            axes.append(
+                {
+                    "title": {"text": "z" if subject.world.latent.shape[1] > 2 else "PC 1 of the rest"},
+                    "range": None,
+                    "autorange": True,
+                }
+            )
         else:
             axes = _axes(scene.points, ["PC 1", "PC 2", "PC 3"])
         shape = np.array([np.ptp(axis["range"]) for axis in axes if axis["range"]])

@@ -7,7 +7,7 @@ __all__ = ['MAP', 'COMPONENTS', 'MOST_SHOWN', 'Site', 'Scene', 'Subject', 'match
 
 # %% ../../nbs/api/9_appendix/16_explorer/1_scenes.ipynb #0e96f838
 from collections.abc import Sequence
-from dataclasses import replace
+from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -19,11 +19,11 @@ from ..analysis import cka, probe, streams
 from ..analysis._probes import standardised
 from ..data import Questions, held_out
 from ..errors import InputError
+from ..job import analysed
 from ..pretraining import ask
 from ..store import Run, not_stored
 from ..task import Task
-from ..task._surveys import Survey
-from ..world import add_atlantis
+from ..world import add_atlantis, flat
 from ..world._regions import ATLANTIS
 
 # %% ../../nbs/api/9_appendix/16_explorer/1_scenes.ipynb #091a66ff
@@ -48,7 +48,7 @@ def _components(features: np.ndarray, fitted: np.ndarray, places: np.ndarray) ->
     x = features - features[fitted].mean(0, dtype=float)
     axes = np.linalg.eigh(x[fitted].T @ x[fitted]).eigenvectors[:, ::-1][:, :3]
     points = np.pad(x @ axes, ((0, 0), (0, 3 - axes.shape[1])))
-    return points * np.where((points[fitted] * places[fitted][:, [0, 1, 1]]).sum(0) < 0, -1, 1)
+    return points * np.where((points[fitted] * flat(places)[fitted][:, [0, 1, 1]]).sum(0) < 0, -1, 1)
 
 # %% ../../nbs/api/9_appendix/16_explorer/1_scenes.ipynb #49e61748
 class Subject:
@@ -60,14 +60,15 @@ class Subject:
         self.world, known = run.probed.subset(self.rows), len(self.rows)
         if ATLANTIS not in run.world.regions:
             count = TUNINGS.get(run.record["preset"], {}).get("new_cities", 100)
-            island = add_atlantis(run.world, count, run.config.world_seed).cities[-count:]
-            self.world = replace(self.world, cities=pd.concat([self.world.cities, island], ignore_index=True))
+            with suppress(InputError):  # a world of the user's own is stored without its way to grow
+                grown = add_atlantis(run.world, count, run.config.world_seed)
+                self.world = grown.subset(np.r_[analysed(run.world)[self.rows], len(run.world) : len(grown)])
         self.new = self.world.regions == ATLANTIS
         self.new &= (~self.new).sum() >= 10  # with too little else to probe, Atlantis is the world
         self.readable = known if run.config.text == "city" else len(self.world)  # so many cities, from the first
         self.prompts = run.tokenizer.prompts(self.world, run._prefix, np.arange(self.readable)[:, None], complete=False)
         self.kept = sorted(int(path.stem) for path in (run.folder / "weights").glob("*.safetensors")) or self.steps
-        self.keys = pd.MultiIndex.from_frame(self.world.cities[["name", "x", "y"]])
+        self.keys = pd.MultiIndex.from_arrays([self.world["name"], *self.world.latent.T])
         self.streams = lru_cache(max(2, 60_000 // len(self.world)))(self._streams)
         self.computed = lru_cache(256)(self._computed)
 
@@ -104,7 +105,7 @@ class Subject:
 
     def _computed(self, step: int, layer: int, tokens: tuple[int, ...], view: str) -> Scene:
         features, old = self._features(step, layer, tokens), ~self.new[: self.readable]
-        places, points = self.world.xy[: self.readable], np.full((len(self.world), 3), np.nan)
+        places, points = self.world.latent[: self.readable], np.full((len(self.world), 3), np.nan)
         centred, where = standardised(places.astype(float))[0], f"step {step:,}, layer {layer}"
         if view == COMPONENTS:
             points[: self.readable] = _components(features, old, centred)
@@ -113,16 +114,16 @@ class Subject:
         decoded, plane = found.predict(features), np.linalg.qr(found.weights).Q
         decoded[old] = found.predictions
         rest = _components(features - features @ plane @ plane.T, old, centred)[:, 0]
-        points[: self.readable] = np.column_stack([decoded, rest])
+        points[: self.readable] = np.column_stack([flat(decoded), decoded[:, 2:], rest])[:, :3]
         return Scene(points, f"{where}: held-out R² {found.r2:z.3f}", step)
 
-    def scene(self, site: Site, view: str = MAP, flat: bool = True, atlantis: bool = False) -> Scene:
-        """Each city's place in a view. A `flat` one may leave out the third coordinate."""
+    def scene(self, site: Site, view: str = MAP, on_paper: bool = True, atlantis: bool = False) -> Scene:
+        """Each city's place in a view. One `on_paper` may leave out the third coordinate."""
         layer, step = self.layer(site), self.step(site, stored=True)
         usual = (layer, site.tokens, view) == (self.usual_layer, Site().tokens, MAP)
-        if usual and flat and not (atlantis and self.readable > len(self.rows)):
+        if usual and on_paper and not (atlantis and self.readable > len(self.rows)):
             points = np.full((len(self.world), 3), np.nan)
-            points[: len(self.rows), :2] = self.run.decoded(step)[self.rows]
+            points[: len(self.rows), :2] = flat(self.run.decoded(step)[self.rows])
             r2 = self.run.curves.probe_r2[self.steps.index(step)]
             caption = f"step {step:,}, layer {layer}: held-out R² {r2:z.3f}"
         else:
@@ -135,6 +136,8 @@ def matches(subject: Subject, other: Subject) -> np.ndarray:
     """For each of a subject's cities, its row in the other's world, or -1 if the other cannot read it."""
     if subject.keys.equals(other.keys):
         rows = np.arange(len(other.world))
+    elif subject.keys.nlevels != other.keys.nlevels:
+        rows = np.full(len(subject.world), -1)
     else:
         first = ~other.keys.duplicated()
         rows = np.append(np.flatnonzero(first), -1)[other.keys[first].get_indexer(subject.keys)]
@@ -161,7 +164,7 @@ def pose(subject: Subject, task: Task, rows: Sequence[int], step: int) -> dict[s
         raise InputError(f"A shipped model cannot answer at step {step:,}. It keeps its weights only at {kept}.")
     run, world, cities = subject.run, subject.world, np.array([rows])
     options, answers, truth = None, np.zeros(1, np.int64), ""
-    if isinstance(task, Survey):  # its answer is about the world that the model knows, whole
+    if task.options:  # its answer is about the world that the model knows, whole
         world, cities = run.world, pd.Index(run.world.ids).get_indexer(world.ids[list(rows)])[None]
         if (cities < 0).any():
             raise InputError(f"This model's world has no Atlantis for {task.name} to survey. Pick other cities.")
@@ -169,7 +172,7 @@ def pose(subject: Subject, task: Task, rows: Sequence[int], step: int) -> dict[s
     elif task.rule is not_stored:
         truth = "unknown: explore(tasks=...) needs this version"
     else:
-        answers = task.answer(world.xy[cities], world.grid)
+        answers = task.answer(world, cities)
     question = Questions(world, task, cities, answers, options)
     (reply,) = ask(run.model(step), run.tokenizer, question)
     return {

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..errors import InputError
-from ..world._grid import PAPER, Grid
+from ..world import Plane, World
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -34,7 +34,7 @@ class Task:
     name: str
     word: str  # how a question starts in the paper's text
     sizes: tuple[int, ...]  # how many cities a question may name
-    rule: Callable[[np.ndarray], np.ndarray] = field(repr=False)
+    rule: Callable[..., np.ndarray] = field(repr=False)
     labels: tuple[str, ...] = ()  # the possible answers, unless they are numbers
     worst: int = 0  # the largest possible error, if they are
     unit: str = ""
@@ -42,7 +42,19 @@ class Task:
     semicolon: int = 0  # how many cities come before the semicolon, if the text has one
     strokes: Callable[[np.ndarray], list[np.ndarray]] = field(default=_path, repr=False)
 
-    listed = 0  # the most cities in an answer, which only a survey's has
+    # Only a survey has other values for these.
+    listed = 0  # the most cities in an answer
+    hidden = False  # whether the question leaves its cities out
+
+    @property
+    def options(self) -> tuple[tuple[int, int], ...]:
+        """The least and the greatest value of each number that a question has besides its cities."""
+        return ()
+
+    @property
+    def words(self) -> list[str]:
+        """The tokens that it needs, besides digits and marks."""
+        return [f"{self.word}(", *self.labels]
 
     @property
     def is_accuracy(self) -> bool:
@@ -54,9 +66,17 @@ class Task:
         """What its score measures."""
         return "accuracy" if self.is_accuracy else "mean absolute error"
 
-    def answer(self, points: np.ndarray, grid: Grid = PAPER) -> np.ndarray:
-        """The true answers for points, of shape (questions, cities, 2), on a world's grid."""
-        return self.rule(points)
+    def answer(self, world: World, rows: np.ndarray) -> np.ndarray:
+        """The true answers for rows of a world, of shape (questions, entities)."""
+        return self.rule(world.latent[rows])
+
+    def pose(self, world: World, rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Random options for such rows, if it has any, and the answers."""
+        return np.empty((len(rows), 0), np.int64), self.answer(world, rows)
+
+    def accepts(self, world: World, rows: np.ndarray, options: list[int], reply: list[int], answer: list[int]) -> bool:
+        """Whether a reply that lists entities is right."""
+        return reply == answer
 
     def separators(self, size: int) -> list[str]:
         """The marks between the cities of a question."""
@@ -92,7 +112,7 @@ class Task:
         ax.scatter(points[:, 0], points[:, 1], color="black", s=16, zorder=3)
         for name, point in zip(names, points):
             ax.annotate(name, point, xytext=(4, 4), textcoords="offset points", parse_math=False)
-        ax.set_title(f"{self.name} = {self.spell(int(self.answer(points[None])[0]))}")
+        ax.set_title(f"{self.name} = {self.spell(int(self.rule(points[None])[0]))}")
         (x, y), reach = (points.min(0) + points.max(0)) / 2, 0.7 * max(np.ptp(points, axis=0).max(), 1)
         ax.set(xlim=(x - reach, x + reach), ylim=(y - reach, y + reach), aspect="equal")
 
@@ -126,59 +146,79 @@ class OwnTask(Task):
                 "different `labels`, which may be `balanced`."
             )
 
-    def answer(self, points: np.ndarray, grid: Grid = PAPER) -> np.ndarray:
-        if not len(points):
-            return np.empty(0, np.int64)
-        if self.degrees and grid.planar:
+    def _apply(self, world: World, rows: np.ndarray) -> ArrayLike:
+        if not self.degrees:
+            return self.rule(world.latent[rows])
+        if not isinstance(world, Plane) or world.grid.planar:
             raise InputError(
-                f"The task {self.name} takes degrees, and this world was read as a plane. If its x and y are degrees, "
-                "say so: --columns lon=x,lat=y"
+                f"The task {self.name} takes degrees, and this world has none. If it is a file whose x and y are "
+                "degrees, say so: --columns lon=x,lat=y"
             )
+        return self.rule(world.grid.degrees(world.xy[rows]))
+
+    def answer(self, world: World, rows: np.ndarray) -> np.ndarray:
+        if not len(rows):
+            return np.empty(0, np.int64)
         try:
             with np.errstate(all="ignore"):
-                answers = np.rint(np.asarray(self.rule(grid.degrees(points) if self.degrees else points.copy()), float))
+                answers = np.rint(np.asarray(self._apply(world, rows), float))
         except InputError:
             raise
         except Exception as error:
             raise InputError(
-                f"The task {self.name} failed on points of shape {points.shape}: {type(error).__name__}: {error}"
+                f"The task {self.name} failed on {len(rows)} questions about {rows.shape[1]} {world.nouns[1]} each: "
+                f"{type(error).__name__}: {error}"
             ) from error
-        if answers.shape != (len(points),):
+        if answers.shape != (len(rows),):
             raise InputError(
-                f"The task {self.name} must give one answer for each of {len(points)} questions, and gave an array of "
-                f"shape {answers.shape}. Its points have the shape (questions, cities, 2)."
+                f"The task {self.name} must give one answer for each of {len(rows)} questions, and gave an array of "
+                f"shape {answers.shape}. What it is given has a row for each question."
             )
         most = len(self.labels) - 1 if self.labels else self.worst
         if (wrong := ~((answers >= 0) & (answers <= most))).any():
             cure = "Return a label's index" if self.labels else "Shift or scale them, or raise `worst`"
             raise InputError(
-                f"The task {self.name} gave {answers[wrong][0]:g} for the grid points {points[wrong][0].tolist()}. "
+                f"The task {self.name} gave {answers[wrong][0]:g} for the {world.nouns[1]} at "
+                f"{world.latent[rows[wrong][0]].tolist()}. "
                 f"Its answers must be from 0 to {most}. {cure}."
             )
         return answers.astype(np.int64)
 
+
+class RowTask(OwnTask):
+    """A task whose rule takes the world and rows of it, and so can read any column."""
+
+    def _apply(self, world: World, rows: np.ndarray) -> ArrayLike:
+        return self.rule(world, rows.copy())
+
 # %% ../../nbs/api/2_task/1_task.ipynb #0859b097
 def define_task(
-    cities: int | Sequence[int],
+    cities: int | Sequence[int] = (),
     worst: float = 0,
     labels: Sequence[str] = (),
     balanced: bool = False,
     unit: str = "",
     degrees: bool = False,
     name: str = "",
-) -> Callable[[Callable[[np.ndarray], ArrayLike]], Task]:
-    """A decorator for a function from points, of shape (questions, cities, 2), to one answer for each question.
+    entities: int | Sequence[int] = (),
+) -> Callable[[Callable[..., ArrayLike]], Task]:
+    """A decorator for a function that gives one answer to each of many questions.
 
-    An answer is a number from 0 to `worst`, or an index into `labels`. The points are x and y in grid units or, with
-    `degrees`, longitude and latitude. The task takes the function's name unless it is given one.
+    With `entities`, it takes the world and rows of it, of shape (questions, entities). With `cities`, it takes their
+    coordinates, of shape (questions, cities, coordinates): x and y in grid units or, with `degrees`, longitude and
+    latitude. An answer is a number from 0 to `worst`, or an index into `labels`. The task takes the function's name
+    unless it is given one.
     """
-    if callable(cities):
-        raise InputError("Say how many cities a question names, as in @define_task(cities=2, worst=1000).")
+    if callable(cities) or bool(np.size(cities)) == bool(np.size(entities)):
+        raise InputError("Say how many a question names, as in @define_task(cities=2, worst=1000), or with entities=2.")
+    if degrees and np.size(entities):
+        raise InputError("degrees goes with cities. A rule over entities can read world['lon'] and world['lat'].")
+    kind, named = (RowTask, entities) if np.size(entities) else (OwnTask, cities)
     most = math.ceil(worst) if isinstance(worst, Real) and math.isfinite(worst) else -1
-    sizes = tuple(sorted(set(np.atleast_1d(cities).tolist())))
+    sizes = tuple(sorted(set(np.atleast_1d(named).tolist())))
 
     def define(rule: Callable[..., Any]) -> Task:
         word = name or getattr(rule, "__name__", "")
-        return OwnTask(word, word, sizes, rule, tuple(labels), most, unit, balanced, degrees=degrees)
+        return kind(word, word, sizes, rule, tuple(labels), most, unit, balanced, degrees=degrees)
 
     return define

@@ -6,6 +6,7 @@
 __all__ = ['Rule', 'SURVEYS', 'Survey']
 
 # %% ../../nbs/api/2_task/3_surveys.ipynb #8333e371
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -35,7 +36,18 @@ class Survey(Task):
     listed: int = 0  # the most cities in an answer, or 0 if it is a number
     hidden: bool = False  # whether the question leaves its cities out
     allows: Callable[[np.ndarray, np.ndarray, list[int], list[int]], bool] | None = field(default=None, repr=False)
-    rule: Callable[[np.ndarray], np.ndarray] = field(default=_needs_a_world, repr=False)
+    rule: Callable[..., np.ndarray] = field(default=_needs_a_world, repr=False)
+
+    @property
+    def options(self) -> tuple[tuple[int, int], ...]:
+        return self.ranges
+
+    @property
+    def words(self) -> list[str]:
+        return [*super().words, *re.findall("[A-Za-z]+=", self.template), *self.spellings]
+
+    def accepts(self, world: World, rows: np.ndarray, options: list[int], reply: list[int], answer: list[int]) -> bool:
+        return -1 not in reply and self.allows(world.latent, rows, options, reply) if self.allows else reply == answer
 
     def question(self, cities: Sequence[str], options: Sequence[int] = ()) -> str:
         spelt = [self.spellings[option] if self.spellings else option for option in options]
@@ -55,7 +67,7 @@ _FAR = np.iinfo(np.int64).max
 
 def _squares(world: World, cities: np.ndarray, themselves: bool = False) -> np.ndarray:
     """From the centroid of each row of cities to every city. The row's own are far away, unless `themselves`."""
-    (x, y), (sum_x, sum_y) = world.xy.T * cities.shape[1], world.xy[cities].sum(1).T
+    (x, y), (sum_x, sum_y) = world.latent.T * cities.shape[1], world.latent[cities].sum(1).T
     squares = (x - sum_x[:, None]) ** 2 + (y - sum_y[:, None]) ** 2
     if not themselves:
         np.put_along_axis(squares, cities, _FAR, axis=1)

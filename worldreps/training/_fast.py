@@ -114,7 +114,7 @@ def in_float64() -> Iterator[None]:
         torch.set_default_dtype(usual)
 
 # %% ../../nbs/api/9_appendix/07_fast_loss.ipynb #603e96b7
-def agrees(model: Any, plain: Loss, fast: Loss, batch: Batch, tolerance: float) -> bool:
+def agrees(model: Any, plain: Loss, fast: Loss, batch: Any, tolerance: float) -> bool:
     """Whether two losses, and their gradients, are the same for this model and batch."""
     try:
         values = plain(model, batch), fast(model, batch)

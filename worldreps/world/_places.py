@@ -28,6 +28,7 @@ _USUAL = {
     "lon": "lon lng long longitude londd londeg longitudedeg decimallongitude",
     "x": "x easting xcoord xcoordinate pointx",
     "y": "y northing ycoord ycoordinate pointy",
+    "z": "z zcoord zcoordinate pointz",
 }
 _PAIRS = ("lat", "lon"), ("x", "y")
 
@@ -111,7 +112,10 @@ def _columns(header: list[str], rows: list[Row], named: Mapping[str, str]) -> di
 
     pairs, found = _pairs(header, named), dict[str, int]()
     pair = next((pair for pair in pairs if filled(_find(pair[0], header, named)[0], ".")), pairs[0])
-    for role in *pair, "name", "region":
+    solid = "z" in named or (pair == ("x", "y") and not named.keys() & {"x", "y"} and header[0] != "@x")
+    if solid and pair != ("x", "y"):
+        raise InputError("z goes with x and y, and not with lat and lon. Name those, or leave it out")
+    for role in *pair, *"z" * solid, "name", "region":
         if len(at := _find(role, header, named)) > 1:
             titles = " and ".join(repr(header[i]) for i in at)
             choice = f", or choose: --columns {role}={header[at[0]]}" * (header.count(header[at[0]]) == 1)
@@ -121,6 +125,8 @@ def _columns(header: list[str], rows: list[Row], named: Mapping[str, str]) -> di
         found |= {role: at[0]} if at else {}
     if found[pair[0]] == found[pair[1]]:
         raise InputError(f"{pair[0]} and {pair[1]} are the same column. Name two")
+    if "z" in found and len({"".join(cells[found["z"] :][:1]) for _, cells in rows} - {""}) < 2:
+        del found["z"]  # as a map program saves a flat layer
     texts = (i for i in range(len(header)) if i not in found.values() and filled(i, r"[^\d\s.,:/+-]") > 0.5)
     return found if "name" in found or (first := next(texts, None)) is None else found | {"name": first}
 
@@ -204,7 +210,7 @@ def _place(cells: list[str], columns: dict[str, int], mark: str | None) -> dict[
     if row.get("region") == "":
         row["region"] = "No region"
     if "x" in row:
-        return row | {axis: _planar(row[axis], axis, mark) for axis in "xy"}
+        return row | {axis: _planar(row[axis], axis, mark) for axis in "xyz" if axis in row}
     return row | {"lat": _degrees(row["lat"], "latitude"), "lon": _degrees(row["lon"], "longitude")}
 
 # %% ../../nbs/api/9_appendix/05_place_files.ipynb #ca0cd905
@@ -272,13 +278,13 @@ def _signed_longitudes(lon: pd.Series, rows: list[Row], unit: str) -> pd.Series:
 
 
 def _check_origin(places: pd.DataFrame, rows: list[Row], unit: str) -> None:
-    points = places[["x", "y"] if "x" in places else ["lon", "lat"]].to_numpy()
+    points = places.filter(["x", "y", "z", "lon", "lat"]).to_numpy()
     if not (zero := ~points.any(1)).any():
         return
     others, alone = np.unique(points[~zero], axis=0), False
     if len(others) >= 5:
         spacing = np.median(KDTree(others).query(others[:: 1 + len(others) // 1000], 2)[0][:, 1])
-        alone = np.hypot(*others.T).min() > (50 if "x" in places else 5) * spacing
+        alone = np.linalg.norm(others, axis=1).min() > (50 if "x" in places else 5) * spacing
     if alone or (zero.sum() > 1 and "lat" in places):
         raise InputError(
             f"it has {counted(zero.sum(), 'place')} at 0, 0, which is how missing coordinates are often saved: see "
@@ -299,15 +305,6 @@ def _check_order(header: list[str], rows: list[Row], found: dict[str, int], plac
             f"lat={header[own['lat'][0]]},lon={header[own['lon'][0]]}"
         )
 
-
-def _check_flat(header: list[str], rows: list[Row], found: dict[str, int]) -> None:
-    for at in (i for i, cell in enumerate(header) if _key(cell) in ("z", "zcoord", "zcoordinate", "pointz")):
-        if at not in found.values() and len({"".join(cells[at : at + 1]) for _, cells in rows} - {""}) > 1:
-            raise InputError(
-                f"{header[at]!r} is a third dimension, and a world has two. To leave it out, name the other two: "
-                f"--columns x={header[found['x']]},y={header[found['y']]}"
-            )
-
 # %% ../../nbs/api/9_appendix/05_place_files.ipynb #39a41d98
 @contextmanager
 def _at(path: Path, sheet: Sheet, number: int) -> Iterator[None]:
@@ -320,7 +317,7 @@ def _at(path: Path, sheet: Sheet, number: int) -> Iterator[None]:
 
 
 def read_places(path: str | Path, columns: Columns = "") -> pd.DataFrame:
-    """Every row's name, its lat and lon or else its x and y, and its region if the file has those."""
+    """Every row's name, its lat and lon or else its x, y and any z, and its region if the file has those."""
     path, named = Path(path).expanduser(), parse_columns(columns)
     sheet, (start, header) = _header(read_sheets(path), named, path)
     if not (rows := list(sheet.after(start))):
@@ -328,7 +325,7 @@ def read_places(path: str | Path, columns: Columns = "") -> pd.DataFrame:
     check_rows(len(rows), path, spare=0)
     with _at(path, sheet, start):
         found = _columns(header, rows, named)
-    planar = [cell for _, cells in rows for axis in "xy" if axis in found for cell in cells[found[axis] :][:1]]
+    planar = [cell for _, cells in rows for axis in "xyz" if axis in found for cell in cells[found[axis] :][:1]]
     mark, places = _decimal_mark(planar, sheet.separator) if planar else ".", list[dict[str, str | float]]()
     for number, cells in rows:
         with _at(path, sheet, number):
@@ -347,7 +344,5 @@ def read_places(path: str | Path, columns: Columns = "") -> pd.DataFrame:
         _check_order(header, rows, found, table, sheet.unit)
         if "lon" in table:
             table["lon"] = _signed_longitudes(table.lon, rows, sheet.unit)
-        elif not (named.keys() & {"x", "y"} or header[0] == "@x"):
-            _check_flat(header, rows, found)
         _check_origin(table, rows, sheet.unit)
     return table
