@@ -54,12 +54,21 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 
-.venv/.base: pyproject.toml constraints.txt | $(BIN)/pip
+# On Linux, the usual PyTorch brings 2.7 GB of CUDA. With no GPU, we first try for the CPU build, which uv knows where to find.
+.venv/.torch: constraints.txt | $(BIN)/pip
+	@if [ "$$(uname -sm)" = "Linux x86_64" ] && ! nvidia-smi >/dev/null 2>&1; then \
+	  { $(INSTALL) uv && UV_HTTP_RETRIES=0 $(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps \
+	    --torch-backend cpu --constraint constraints.txt torch; } 2>/dev/null \
+	  || echo "The CPU build of PyTorch is out of reach, so pip will take the usual one."; \
+	fi
+	@touch $@
+
+.venv/.base: pyproject.toml constraints.txt .venv/.torch
 	@echo "Installing into .venv. The first time, this takes a few minutes."
 	$(INSTALL) --editable .
 	@touch $@
 
-.venv/.dev .venv/.lab: .venv/.%: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/.dev .venv/.lab: .venv/.%: pyproject.toml constraints.txt .venv/.torch
 	@echo "Installing the $* tools into .venv."
 	$(INSTALL) --editable '.[$*]'
 	@touch .venv/.base $@

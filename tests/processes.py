@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import nbformat
 import psutil
 
 BIN, ROOT = Path(sys.executable).parent, Path(__file__).parent.parent
@@ -49,3 +50,14 @@ def assert_they_end(processes):
     while any(map(alive, processes)) and time.monotonic() < deadline:
         time.sleep(0.1)
     assert not any(map(alive, processes))
+
+
+def run_cells(path, parameters):
+    """Run a notebook with no kernel, up to any cell at which a sweep would stop."""
+    names = {}
+    for cell in nbformat.read(path, 4).cells:
+        if "report" in (tags := cell.metadata.get("tags", ())):
+            break
+        if cell.cell_type == "code" and not cell.source.startswith("%"):
+            exec(cell.source, names)
+            names |= parameters if "parameters" in tags else {}

@@ -95,6 +95,12 @@ def hostile(tmp_path):
         ("export labtop model", "Did you mean 'laptop'"),
         ("export laptop model --step 1", "only at the steps"),
         ("export laptop .", "holds other files"),
+        ("run --world tree --tasks angle", "Choose from: distance, fork, left, spread"),
+        ("run --world evidence --tasks angle", "have no names"),
+        ("run --world integers --preset demo", "Unknown preset of integers"),
+        ("stack --preset smoke --set finetune.optimizer=soap", "by AdamW"),
+        ("stack --minutes 0", "--minutes 0"),
+        ("draw nowhere", "holds no results"),
         ("bench --tools --recipe", "a benchmark of its own"),
         ("bench --set stepz=1", "Did you mean 'steps'"),
         ("bench --recipe --preset big", "Unknown preset"),
@@ -228,3 +234,12 @@ def test_a_finished_run_is_reused_from_a_store_that_cannot_be_written(cli, smoke
     status, out, err = cli("run --preset smoke --runs store --out out")
     assert status == 0 and "Reusing" in err and (tmp_path / "out/report.html").exists(), err
     assert {path: path.stat().st_mtime_ns for path in folder.rglob("*")} == before
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("world", ["permutations", "integers", "evidence", "boolean"])
+def test_run_trains_one_model_of_a_companion_world(cli, tmp_path, world):
+    status, out, err = cli(f"run --world {world} --preset smoke --out here")
+    assert not status and re.search(r"Held-out .* -?\d\.\d+ \(untrained -?\d", out), err
+    assert "This run cannot say" in (tmp_path / "here/report.html").read_text("utf-8")
+    assert "Reusing" in cli(f"run --world {world} --preset smoke")[2] and len(list_runs()) == 1

@@ -9,7 +9,7 @@ from scipy import stats
 from worldreps.data import all_pairs, cross_regional, draw, held_out, must_include, regional, scramble, uniform
 from worldreps.errors import InputError
 from worldreps.task import TASKS
-from worldreps.world import World, add_atlantis, real_world
+from worldreps.world import Plane, add_atlantis, real_world
 
 STRATEGIES = [uniform, regional, cross_regional, must_include("China")]
 
@@ -82,7 +82,7 @@ def test_strategies(world):
 
 
 def test_impossible_questions_are_refused_instead_of_sought_for_ever(world):
-    line = World(world.cities.assign(y=world.cities.x))
+    line = Plane(world.cities.assign(y=world.cities.x))
     with pytest.raises(InputError, match="no crossing question about 4 of them with the answer TRUE"):
         draw(line, TASKS["crossing"], 10)
     with pytest.raises(InputError, match="no distance question"):

@@ -1,6 +1,7 @@
 """The figure notebooks: public names, a stored picture, text fit to print, and no overwriting."""
 
 import ast
+import re
 import shutil
 import sys
 
@@ -9,7 +10,7 @@ import nbformat
 import pytest
 from matplotlib.text import Text
 from PIL import Image
-from processes import BIN, ROOT, call
+from processes import BIN, ROOT, call, run_cells
 
 from worldreps import findings
 
@@ -21,13 +22,6 @@ def code_cells(path):
     return [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
 
 
-def run_here(path, **parameters):
-    names = {}
-    for cell in code_cells(path):
-        exec(cell.source, names)
-        names |= parameters if cell.metadata.get("tags") else {}
-
-
 @every_notebook
 def test_a_figure_notebook_uses_public_names_and_opens_with_its_pictures(path):
     cells = code_cells(path)
@@ -35,7 +29,9 @@ def test_a_figure_notebook_uses_public_names_and_opens_with_its_pictures(path):
     assert not [node.module for node in imports if "._" in node.module or any(n.name[0] == "_" for n in node.names)]
     assert any(cell.outputs for cell in cells)
     for cell in cells:
-        assert ("show(figure" in cell.source) == any("image/png" in output.get("data", ()) for output in cell.outputs)
+        assert bool(re.search(r"show\(\s*figure", cell.source)) == any(
+            "image/png" in output.get("data", ()) for output in cell.outputs
+        )
 
 
 @pytest.mark.full
@@ -53,7 +49,7 @@ def test_no_text_is_under_6_points_when_printed_6_and_a_half_inches_wide(path, t
         return files
 
     monkeypatch.setattr(findings, "render", measured)
-    run_here(path)
+    run_cells(path, {})
     assert smallest and min(smallest) >= 6
 
 
@@ -61,7 +57,7 @@ def test_a_figure_follows_the_users_settings_and_is_saved_only_where_asked(tmp_p
     folder = shutil.copytree(ROOT / "reports/atlantis-laptop/laptop", tmp_path / "results")
     before = {path: path.read_bytes() for path in folder.iterdir()}
     with matplotlib.rc_context({"savefig.dpi": 40, "figure.facecolor": "ivory"}):
-        run_here(ROOT / "nbs/figures/2_atlantis/07_steering.ipynb", study=folder, out=tmp_path / "mine")
+        run_cells(ROOT / "nbs/figures/2_atlantis/07_steering.ipynb", {"study": folder, "out": tmp_path / "mine"})
     with Image.open(tmp_path / "mine/causal.png") as picture:
         assert picture.width < 9.1 * 40 and picture.getpixel((0, picture.height - 1))[:3] == (255, 255, 240)
     assert {path: path.read_bytes() for path in folder.iterdir()} == before

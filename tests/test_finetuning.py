@@ -24,7 +24,7 @@ from worldreps.pretraining import ask, pretrain
 from worldreps.report import write_report
 from worldreps.store import Run
 from worldreps.task import TASKS
-from worldreps.world import World
+from worldreps.world import Plane
 
 
 @pytest.fixture(scope="module")
@@ -144,7 +144,7 @@ def test_stating_a_setting_at_its_usual_value_changes_no_name():
 def test_moved_cities_are_new_and_an_unchanged_world_has_none(smoke_run):
     cities = smoke_run.world.cities.copy()
     cities.loc[:9, "x"] += 50
-    assert np.flatnonzero(plan_finetuning(smoke_run, "angle", world=World(cities)).new).tolist() == list(range(10))
+    assert np.flatnonzero(plan_finetuning(smoke_run, "angle", world=Plane(cities)).new).tolist() == list(range(10))
     run = finetune(plan_finetuning(smoke_run, "area", settings="new_cities=0 steps=1 test_rows=2"))
     assert set(TASKS) < set(run.curves)
     with pytest.raises(InputError, match="taught no new cities"):

@@ -8,7 +8,7 @@ import nbformat
 import numpy as np
 import pytest
 from nbclient import NotebookClient
-from processes import ROOT
+from processes import BIN, ROOT, call, run_cells
 from typer.main import get_command
 from typer.testing import CliRunner
 
@@ -74,16 +74,24 @@ def test_the_readmes_python_runs(capsys):
     assert float(capsys.readouterr().out.split()[0]) > 0.9
 
 
+def here(source, parameters, target, environment, parcel=b""):
+    """A notebook's cells, with no kernel, as far as its pictures."""
+    run_cells(source, {**parameters, **({"parcel": parcel} if parcel else {})})
+
+
 @pytest.mark.full
-@pytest.mark.parametrize("line", sorted(line for line in COMMANDS if not re.search(r" bench| runs\b|ADDRESS", line)))
+@pytest.mark.parametrize(
+    "line", sorted(line for line in COMMANDS if not re.search(r" bench| runs\b| stack| draw|ADDRESS", line))
+)
 def test_each_command_works_in_small(line, tmp_path, monkeypatch):
-    """Runs are cut short and sweeps are dry. Other tests have `runs`, whole sweeps, a cluster and the benchmarks."""
+    """Runs are cut short and sweeps are dry. Other tests have `runs`, whole sweeps, stacks, a cluster and `bench`."""
     cities = real_world(60).cities[["name", "lat", "lon"]]
     cities.to_csv(tmp_path / "cities.csv", index=False)
     cities.to_csv(tmp_path / "orte.csv", index=False, header=["Ort", "Breite", "Länge"])
     shutil.copy(ROOT / "nbs/guide/own_task.ipynb", tmp_path)
     _, name, *words = shlex.split(line)
     small = {"run": ["--preset", "smoke", "--set", "steps=2"], "sweep": ["--preset", "smoke", "--dry-run"]}
+    monkeypatch.setattr("worldreps._plumbing.launch.execute", here)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("worldreps.training.Stepper.pace", lambda *given: 0.01)  # a dry run's estimate takes seconds
     out = CliRunner().invoke(app, [name, *words, *small.get(name, [])], catch_exceptions=False).stdout
@@ -104,3 +112,11 @@ def test_a_slow_page_runs_and_its_assertions_hold(page, tmp_path):
     notebook = nbformat.read(ROOT / f"nbs/guide/{page}.ipynb", 4)
     assert any("assert " in cell.source for cell in notebook.cells)
     NotebookClient(notebook, timeout=1800, resources={"metadata": {"path": tmp_path}}).execute()
+
+
+@pytest.mark.full
+def test_the_page_on_a_new_kind_of_world_gets_the_whole_pipeline(tmp_path):
+    """Its own assertions check the figures, the report and the probe."""
+    page = ROOT / "nbs/guide/any_world.ipynb"
+    call(BIN / "papermill", page, "out.ipynb", "-p", "preset", "smoke", "-r", "settings", "steps=9", cwd=tmp_path)
+    assert any("image/png" in str(cell.get("outputs")) for cell in nbformat.read(tmp_path / "out.ipynb", 4).cells)

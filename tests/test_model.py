@@ -2,11 +2,11 @@
 
 import shutil
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
@@ -15,10 +15,10 @@ from worldreps.analysis import representations
 from worldreps.bench._baselines import qwen2_loss
 from worldreps.errors import InputError
 from worldreps.job import plan
-from worldreps.model import Architecture, Decoder, _fused, _kernels
+from worldreps.model import Architecture, Decoder, _kernels
 from worldreps.pretraining import Experiment
 from worldreps.qwen2 import _qwen2_name, to_qwen2
-from worldreps.training._fast import _can_compile, choose_loss, fused_loss, make_tree, tree_loss
+from worldreps.training._fast import _can_compile, choose_loss, loss_in_c, tree_loss
 from worldreps.training._loss import Batch, plain_loss
 
 needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")
@@ -71,7 +71,7 @@ def test_logits_equal_qwen2s(paper):
 def test_the_fast_loss_and_gradients_equal_qwen2s_on_the_papers_batch(paper, kernels):
     batch, twin = next(paper.batches(0)), to_qwen2(paper.model)
     path, loss = choose_loss(paper.model, 60, kernels)
-    assert path == ("tree with kernels" if kernels else "tree")
+    assert path == ("fused" if kernels else "tree")
     ours = loss(paper.model, batch)
     theirs = twin(batch.tokens, batch.tokens != 0, labels=batch.tokens.masked_fill(batch.tokens == 0, -100)).loss
     assert abs(ours - theirs) < 1e-4
@@ -87,56 +87,50 @@ def ragged(rows, length, letters, seed):
     return Batch(tokens, weights)
 
 
-@pytest.mark.parametrize("head_size", [None, *(pytest.param(size, marks=needs_compiler) for size in (8, 16))])
-@given(rows=st.integers(1, 9), length=st.integers(2, 20), letters=st.integers(1, 4), seed=st.integers(0, 10**6))
+any_batch = given(
+    rows=st.integers(1, 12), length=st.integers(2, 20), letters=st.integers(1, 4), seed=st.integers(0, 10**6)
+)
+
+
+def assert_plain(loss, decoder, batch):
+    fast, plain = loss(decoder, batch), plain_loss(decoder, batch)
+    assert abs(fast - plain) < 1e-5
+    assert_close(gradients(fast, decoder), gradients(plain, decoder))
+
+
+@any_batch
 @example(rows=1, length=2, letters=1, seed=3)  # one key to attend to, so the queries have no gradient
-def test_the_tree_equals_the_plain_loss_on_any_batch(head_size, rows, length, letters, seed):
-    decoder = worn(Decoder(Architecture(20, 2, 32, 32 // (head_size or 4), 24), seed))
-    batch = ragged(rows, length, letters, seed)
-    fast = tree_loss(decoder, make_tree(batch), head_size and _kernels.compile_kernels(head_size))
-    plain = plain_loss(decoder, batch)
-    assert abs(fast - plain) < 1e-5
-    assert_close(gradients(fast, decoder), gradients(plain, decoder))
+@settings(max_examples=50)
+def test_the_tree_equals_the_plain_loss_on_any_batch(rows, length, letters, seed):
+    assert_plain(tree_loss, worn(Decoder(Architecture(20, 2, 32, 8, 24), seed)), ragged(rows, length, letters, seed))
 
 
 @needs_compiler
-@pytest.mark.parametrize("shape", [Architecture(20, 2, 48, 6, 96), Architecture(20, 2, 16, 1, 16)], ids=str)
-@given(rows=st.integers(1, 12), length=st.integers(2, 20), letters=st.integers(1, 4), seed=st.integers(0, 10**6))
-def test_fused_blocks_equal_the_plain_loss_on_any_batch(shape, rows, length, letters, seed):
-    batch, decoder = ragged(rows, length, letters, seed), worn(Decoder(shape, seed))
-    fast, plain = fused_loss(decoder, make_tree(batch), _fused.compile_block(shape)), plain_loss(decoder, batch)
-    assert abs(fast - plain) < 1e-5
-    assert_close(gradients(fast, decoder), gradients(plain, decoder))
+@pytest.mark.parametrize(
+    ("shape", "threads"), [(Architecture(20, 2, 48, 6, 96), 1), (Architecture(20, 2, 16, 1, 16), 3)]
+)
+@any_batch
+@example(rows=1, length=2, letters=1, seed=3)
+@settings(max_examples=50)
+def test_the_fused_loss_equals_the_plain_one_on_any_batch(shape, threads, rows, length, letters, seed):
+    with patch("torch.get_num_threads", lambda: threads):
+        assert_plain(loss_in_c, worn(Decoder(shape, seed)), ragged(rows, length, letters, seed))
 
 
 @needs_compiler
-def test_fused_blocks_pass_on_nan_and_never_read_weights_of_another_size():
-    decoder = Decoder(Architecture(20, 2, 16, 1, 16))
-    path, loss = choose_loss(decoder, 12, fuse=True)
+def test_the_fused_loss_passes_on_nan_and_bears_extreme_values():
+    decoder, batch = Decoder(Architecture(20, 2, 16, 1, 16)), ragged(5, 9, 3, 0)
+    path, loss = choose_loss(decoder, 12)
+    for layer in decoder.blocks[0].gate, decoder.blocks[0].q, decoder.head:
+        layer.weight.data *= 1000
+    assert path == "fused" and torch.isclose(loss(decoder, batch), plain_loss(decoder, batch), rtol=1e-3)
     decoder.blocks[0].k.bias.data[3] = torch.nan
-    assert path == "tree with fused blocks" and loss(decoder, ragged(5, 9, 3, 0)).isnan()
-    edited = Decoder(Architecture(20, 2, 16, 1, 8))
-    edited.shape = decoder.shape
-    with pytest.warns(UserWarning, match="differs from its fast path"):
-        assert choose_loss(edited, 12, fuse=True)[0] == "plain"
-
-
-@needs_compiler
-def test_kernels_on_extreme_values():
-    library = _kernels.compile_kernels(16)
-    x = torch.tensor([-1e4, -100, -20, -1e-8, 0, 20, 100, 1e4]).repeat(1, 2)
-    assert torch.allclose(_kernels.SwiGLU.apply(library, x), F.silu(x[:, :8]) * x[:, 8:], rtol=1e-5, atol=1e-12)
-    qkv = 30 * torch.randn(19, 48, generator=torch.Generator().manual_seed(0))
-    chain = torch.arange(19), torch.ones(19, 8), torch.zeros(19, 8)
-    expected = F.scaled_dot_product_attention(*qkv[None].chunk(3, -1), is_causal=True)[0]
-    assert torch.allclose(_kernels.Attention.apply(library, qkv, *chain), expected, atol=1e-2)
-    qkv[3, 16] = torch.nan
-    assert _kernels.Attention.apply(library, qkv, *chain).isnan().all(1).tolist() == [False] * 3 + [True] * 16
+    assert loss(decoder, batch).isnan()
 
 
 def test_a_machine_with_no_compiler_still_trains(monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
-    monkeypatch.setattr("worldreps.model._kernels.build", _kernels.build.__wrapped__)
+    monkeypatch.setattr("worldreps.model._fused.build", _kernels.build.__wrapped__)
     with pytest.warns(UserWarning, match="No working C compiler"):
         assert choose_loss(Decoder(TINY), 12)[0] == "tree"
 

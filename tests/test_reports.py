@@ -170,7 +170,7 @@ def test_a_runs_report_keeps_names_as_text_and_gives_every_region_a_colour(tmp_p
         *map(str, range(17)),
     ]
     world = real_world(60)
-    world = replace(world, cities=world.cities.assign(region=3 * regions, name=[f"עיר {n}" for n in range(60)]))
+    world = replace(world, entities=world.cities.assign(region=3 * regions, name=[f"עיר {n}" for n in range(60)]))
     run = pretrain(plan("smoke", "angle", settings="steps=2 checkpoints=1", world=world), progress=False)
     page = write_report(run).read_text("utf-8")
     legend = {unescape(name): colour for colour, name in re.findall(r'background: (#\w+)"></i><bdi>(.*?)</bdi>', page)}

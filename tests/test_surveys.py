@@ -20,7 +20,7 @@ from worldreps.pretraining import ask, pretrain
 from worldreps.report import write_report
 from worldreps.task._surveys import SURVEYS
 from worldreps.tokens import BOS, EOS, PAD, UNKNOWN, make_tokenizer
-from worldreps.world import World
+from worldreps.world import Plane
 
 EACH = pytest.mark.parametrize("task", SURVEYS.values(), ids=SURVEYS)
 GRAMMAR = {
@@ -36,7 +36,7 @@ def lattice(seed):
     """Thirty cities with many ties, and some at one point."""
     rng = np.random.default_rng(seed)
     x, y = 50 * rng.integers(-4, 5, (2, 30))
-    return World(pd.DataFrame({"id": 1000 + rng.permutation(30), "x": x, "y": y}))
+    return Plane(pd.DataFrame({"id": 1000 + rng.permutation(30), "x": x, "y": y}))
 
 
 def is_true(line, world):
@@ -127,6 +127,6 @@ def test_a_city_moved_out_to_sea_has_no_neighbours(world):
 
 
 def test_a_world_with_no_walk_is_refused():
-    apart = World(pd.DataFrame({"id": range(1000, 1006), "x": range(0, 3600, 600), "y": 0}))
+    apart = Plane(pd.DataFrame({"id": range(1000, 1006), "x": range(0, 3600, 600), "y": 0}))
     with pytest.raises(InputError, match="no walk question that has an answer"):
         draw(apart, SURVEYS["walk"], 1, split="any")

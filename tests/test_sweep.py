@@ -5,18 +5,21 @@ import shutil
 import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import nbformat
 import psutil
 import pytest
+from distributed import LocalCluster
 from processes import BIN, ROOT, alive, assert_they_end, finish, start, wait_for
 from test_training import arrays
 
-from worldreps._plumbing.workers import Seat, connect, seat, share
+from worldreps._plumbing.locks import locked
+from worldreps._plumbing.workers import Seat, connect, default_workers, seat, share
 from worldreps._runs.store import is_complete
 from worldreps._studies.registry import open_results
-from worldreps._studies.steps import Step, run_steps
+from worldreps._studies.running import run_steps
+from worldreps._studies.steps import Step
 from worldreps._studies.sweeping import carry_through, dry_run
 from worldreps.cities._steps import pretraining_step
 from worldreps.errors import RunFailed
@@ -100,7 +103,7 @@ def test_a_sweep_gives_each_job_the_threads_that_the_user_asks_for(asked, thread
     given = []
     monkeypatch.setenv("OMP_NUM_THREADS", asked)
     monkeypatch.setattr("worldreps._studies.sweeping.run_steps", lambda *options: given.append(options[-1]) or [])
-    carry_through([open_results("pretraining-faithful", "smoke", 0, reports=tmp_path)], lambda _: [], 1, *[None] * 4)
+    carry_through([open_results("pretraining-faithful", "smoke", 0, reports=tmp_path)], lambda *_: [], 1, *[None] * 4)
     assert given == [threads]
 
 
@@ -176,5 +179,42 @@ def test_a_sweep_whose_jobs_fail_leaves_its_saved_results_alone(tmp_path, monkey
 
 
 def test_a_worker_needs_no_torch():
-    code = "import sys, worldreps._studies.steps; sys.exit('torch' in sys.modules)"
+    code = "import sys, worldreps._studies.running; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_card_that_pytorch_cannot_use_leaves_a_worker_for_each_core(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setattr("worldreps._plumbing.workers._torch_has_a_gpu", lambda: False)
+    assert seat().gpus == () and default_workers() == default_workers(gpus=False)
+
+
+def test_a_lock_is_broken_only_if_another_machine_has_fallen_silent(tmp_path, monkeypatch):
+    def contend():
+        with locked(tmp_path / "lock", lambda: None, patience=1):
+            return "had it"
+
+    with ThreadPoolExecutor() as background:
+        with locked(tmp_path / "lock", lambda: None, patience=1000):  # silent, but on this machine
+            waiting = background.submit(contend)
+            assert not wait([waiting], timeout=1.5).done
+            monkeypatch.setattr("socket.gethostname", lambda: "another")
+            assert waiting.result(timeout=300) == "had it"
+
+
+@pytest.mark.full
+def test_a_sweep_says_that_no_worker_has_come_and_carries_on_when_one_does(toy, monkeypatch):
+    with LocalCluster(
+        n_workers=0,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        scheduler_kwargs={"dashboard": False},
+    ) as cluster:
+        said = []
+        monkeypatch.setattr("worldreps._studies.running._MINDING", 0.2)
+        monkeypatch.setattr(
+            "worldreps._studies.running.say", lambda text: said.append(text) or len(said) < 2 or cluster.scale(1)
+        )
+        assert run_steps([toy("late")], 0, cluster.scheduler_address) == []
+    assert "has no worker" in said[1]

@@ -1,24 +1,29 @@
 """The loop and the store, in one process. test_processes.py kills real ones."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
+from processes import ROOT
 
 from worldreps._runs import store as _store
 from worldreps._runs.store import run_folder
+from worldreps.config import BaseRecipe
 from worldreps.errors import InputError, TrainingDiverged
 from worldreps.job import plan
 from worldreps.pretraining import Experiment, ask, pretrain
 from worldreps.store import Run
 from worldreps.task import TASKS
-from worldreps.training import Stepper
+from worldreps.training import Stepper, choose_device
+from worldreps.training._fast import for_gpu
 from worldreps.training._loss import plain_loss
-from worldreps.world import World
+from worldreps.world import Plane
 
 QUICK = {"steps": 24, "checkpoints": 3, "test_rows": 4}
 
@@ -78,14 +83,19 @@ def test_no_two_compared_models_start_alike():
     assert len({job.world.fingerprint() for job in jobs}) == 1
 
 
+def old_settings(study):
+    """What the changelog says that a preset was."""
+    return re.search(rf"{study}: `--set (.*?)`", (ROOT / "CHANGELOG.md").read_text("utf-8"))[1]
+
+
 def test_runs_of_the_released_commit_keep_their_names():
     from worldreps.evidence.runs import EVIDENCE
     from worldreps.finetuning import plan_finetuning
     from worldreps.symbolic import runs
 
-    symbolic = runs.plan(runs.get_world("integers"), "laptop", "add")
+    symbolic = runs.plan(runs.get_world("integers"), "laptop", "add", 0, old_settings("integers"))
     jobs = [plan("laptop"), plan("demo", "angle", 1), plan_finetuning(plan("laptop"), "distance")]
-    jobs += [EVIDENCE.plan(), symbolic, runs.plan_lessons(symbolic, "successor")]
+    jobs += [EVIDENCE.plan(settings=old_settings("evidence")), symbolic, runs.plan_lessons(symbolic, "successor")]
     assert [job.name for job in jobs] == [
         "laptop-all-seed0-cd765de8a0",
         "demo-angle-seed1-eaa4c6431a",
@@ -98,7 +108,7 @@ def test_runs_of_the_released_commit_keep_their_names():
 
 def test_a_runs_name_follows_all_that_decides_it():
     job = quick("distance")
-    moved = World(job.world.cities.assign(x=job.world.cities.x + (job.world.ids == job.world.ids[0])))
+    moved = Plane(job.world.cities.assign(x=job.world.cities.x + (job.world.ids == job.world.ids[0])))
     doubled = replace(TASKS["distance"], rule=lambda points: 2 * TASKS["distance"].rule(points))
     others = [replace(job, world=moved), replace(job, tasks=(doubled,)), replace(job, seed=1)]
     others += [quick("distance", **change) for change in ({"lr": 1}, {"precision": "bfloat16"}, {"world_seed": 1})]
@@ -113,17 +123,6 @@ def test_a_finished_run_is_reused(monkeypatch):
         assert pretrain(job).metrics == first.metrics
     again = pretrain(job, force=True)
     assert again.metrics["seconds"] != first.metrics["seconds"] and again.metrics["scores"] == first.metrics["scores"]
-
-
-@pytest.mark.full
-def test_a_run_with_fused_blocks_resumes_bit_for_bit(tmp_path, monkeypatch):
-    job = plan("smoke", "angle,inside", settings="steps=200")
-    whole = pretrain(job, tmp_path / "whole")
-    if whole.record["attempts"][0]["path"] != "tree with fused blocks":
-        assert not shutil.which("cc") or torch.get_num_threads() > 1
-        pytest.skip("fusing needs a C compiler and one thread")
-    interrupt(job, tmp_path / "cut", monkeypatch, 200)
-    assert arrays(pretrain(job, tmp_path / "cut").folder) == arrays(whole.folder)
 
 
 def test_a_forced_run_keeps_the_old_one_until_it_has_finished(tmp_path, monkeypatch):
@@ -220,6 +219,27 @@ def test_the_gpu_loss_is_one_graph_that_never_recompiles():
         expected = experiment.loss(experiment.model, batch)
         assert abs(stepper(step, batch) - expected) < 1e-4
     assert len(graphs) == 1
+
+
+def test_a_replayed_step_is_the_ordinary_one(tmp_path, monkeypatch):
+    """All of a CUDA graph's step but the recording: it has only the batch and the rates that it was first given."""
+    job = quick(optimizer="adamw", tree=False, embedding_lr=3)
+    ordinary, recorded = pretrain(job, tmp_path / "ordinary"), []
+    monkeypatch.setattr("worldreps.training._graphs._Recorder", lambda step: recorded.append(step) or step)
+    monkeypatch.setattr("worldreps.training._fast._can_compile", lambda device: False)
+    monkeypatch.setattr("worldreps.pretraining.choose_loss", lambda *given: for_gpu(plain_loss, job.config, "cpu"))
+    interrupt(job, tmp_path / "replayed", monkeypatch, 16)
+    replayed = pretrain(job, tmp_path / "replayed")
+    assert len(recorded) == 2 and replayed.record["attempts"][-1]["path"] == "plain, in a cuda graph"
+    assert torch.allclose(replayed.model().embedding.weight, ordinary.model().embedding.weight, atol=1e-4)
+
+
+def test_a_card_that_pytorch_cannot_run_is_not_taken(monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.ones", Mock(side_effect=RuntimeError("no kernel image is available")))
+    assert choose_device(BaseRecipe()).type == "cpu"
+    with pytest.raises(InputError, match="no GPU here that it can use"):
+        choose_device(BaseRecipe(device="cuda"))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")

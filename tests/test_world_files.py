@@ -14,7 +14,7 @@ from scipy.spatial.distance import pdist
 from sklearn.metrics.pairwise import haversine_distances
 
 from worldreps.errors import InputError
-from worldreps.world import World, _sheets, add_atlantis, read_world, real_world
+from worldreps.world import Plane, _sheets, add_atlantis, read_world, real_world
 from worldreps.world._places import read_places
 
 CLEAN = "name,lat,lon\nKöln,50.93,6.95\nNan,18.78,100.78\nNA,-22.56,17.08\nQuito,-0.23,-78.52\n"
@@ -287,7 +287,7 @@ def test_a_plane_keeps_its_shape_in_any_unit_and_with_either_decimal_mark(tmp_pa
 def test_any_names_survive_being_saved(tmp_path_factory, names):
     folder = tmp_path_factory.getbasetemp()
     world = read(folder, CLEAN)
-    saved = World(world.cities.assign(name=names)).to_csv()
+    saved = Plane(world.cities.assign(name=names)).to_csv()
     assert read(folder, saved).cities.name.tolist() == names
     assert not any(row["name"].startswith(tuple("=+-@")) for row in csv.DictReader(io.StringIO(saved)))
 

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from IPython.display import Image, Markdown, display
 from matplotlib.figure import Figure
 from PIL import Image as pillow
 
@@ -143,8 +142,10 @@ class Findings:
         code = f" ({self.about['code']})" if "code" in self.about else ""
         return ". ".join([*(f"Incomplete: {gap}" for gap in self.about["gaps"]), self.about["command"] + code])
 
-    def verdicts(self, *claims: str) -> Markdown:
+    def verdicts(self, *claims: str) -> Any:
         """Those of these claims that the study tests, each with its rule and its numbers."""
+        from IPython.display import Markdown  # here, so that tables can be made where there is no Jupyter
+
         rows = self["verdicts"]
         rows = rows[rows.claim.astype(str).str.split().str[0].isin(claims)]
         return Markdown("\n".join(verdict_in_words(claim) for _, claim in rows.iterrows()))
@@ -159,6 +160,8 @@ class Findings:
 
 def show(figure: Figure, name: str, title: str, caption: str, signature: str, out: str | Path, pdf: object) -> None:
     """The same for a figure of no one study. The title and the caption travel inside the PNG."""
+    from IPython.display import Image, Markdown, display
+
     files = render(figure, signature, as_flag(pdf), {"Title": title, "Description": " ".join(caption.split())})
     for kind, content in files.items() if out else ():
         write_file(Path(out).expanduser() / f"{name}.{kind}", content)

@@ -56,7 +56,7 @@ def _straying(model: Decoder, prompts: np.ndarray, new: np.ndarray) -> Callable[
     return measure
 
 # %% ../nbs/api/6_runs/09_finetuning.ipynb #c9dbad0c
-class _Update(Experiment):
+class Update(Experiment):
     job: FineTuningJob
 
     def __init__(self, job: FineTuningJob, parent: Run) -> None:
@@ -71,6 +71,7 @@ class _Update(Experiment):
             prompts = self.tokenizer.prompts(job.world, job.tasks[0], np.arange(len(job.world))[:, None], False)
             straying = _straying(self.model, prompts, job.new)
             self.objective = lambda model, batch: self.loss(model, batch) + job.tuning.subspace * straying(model)
+            self.path = self.path.partition(",")[0]  # with this penalty, no step is recorded
 
     def _inherit(self) -> None:
         theirs = {text: row for row, text in enumerate(self.parent.tokenizer.vocabulary)}
@@ -92,12 +93,13 @@ class _Update(Experiment):
         whole = [part.to(self.device) for part in to_batch([*taught, *elicitation], self.tokenizer, job.config, 0)]
         rows, size, seed = np.arange(len(whole[0])), job.config.batch, job.seed_for("rows")
         first, second = np.split(rows, [sum(map(len, taught)) if job.tuning.second_stage else len(rows)])
-        for chosen in chain(
+        chosen = chain(
             islice(_passes(first, size, seed, start), max(self.first_stage - start, 0)),
             _passes(second, size, seed, max(start - self.first_stage, 0)) if len(second) else (),
-        ):
-            index = torch.tensor(chosen, device=self.device)
-            yield Batch(*(part.index_select(0, index) for part in whole))
+        )
+        while ahead := list(islice(chosen, 256)):  # a GPU must wait for each copy, so there are few
+            for index in torch.tensor(ahead, device=self.device):
+                yield Batch(*(part.index_select(0, index) for part in whole))
 
     def examine(self, step: int) -> dict[str, float]:
         return super().examine(step) | {f"new_{task}": score for task, score in self.scores(self.job.new_tests).items()}
@@ -120,7 +122,7 @@ def finetune(job: FineTuningJob, runs: str | Path | None = None, force: bool = F
 
     def prepare() -> Work:
         trained = parent if isinstance(parent, Run) else pretrain(parent, runs, progress=progress)
-        return work_for(_Update(job, trained), progress)
+        return work_for(Update(job, trained), progress)
 
     origin = parent.folder if isinstance(parent, Run) else run_folder(parent, runs)
     return Run(carry_out(job, prepare, runs, force, origin))

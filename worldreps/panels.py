@@ -181,9 +181,9 @@ def views(axes: Sequence[Axes], points: pd.DataFrame, title: str) -> None:
     plot_points(axes[0], points[["pc1", "pc2"]].to_numpy(), regions, title, ("PC 1", "PC 2"))
     axes[0].set(adjustable="datalim", xticks=[], yticks=[])
     plot_points(axes[1], points[["x", "y"]].to_numpy(), regions, f"probe: R² {points.r2.iloc[0]:z.2f}", frame=truth)
-    axes[1].set(xticks=[], yticks=[], xlabel="east", ylabel="north")
+    axes[1].set(xticks=[], yticks=[], xlabel="x", ylabel="y")
     for ax in axes[2:]:
-        plot_points(ax, points[["x", "rest"]].to_numpy(), regions, "from the side", ("east", "the rest"))
+        plot_points(ax, points[["x", "rest"]].to_numpy(), regions, "from the side", ("x", "the rest"))
         ax.set(aspect="auto", xlim=axes[1].get_xlim(), xticks=[], yticks=[])  # its two axes have different units
     for ax in axes:  # smaller dots in a smaller panel
         cities: Any = ax.collections[0]

@@ -28,12 +28,17 @@ from .model import Architecture, Decoder, Edits
 from .store import Run
 from .tokens import Tokenizer, make_tokenizer
 from .training import Schedule, choose_device, setup, train
-from .training._fast import choose_loss
+from .training._fast import choose_loss, for_gpu
 from .training._loss import Batch, plain_loss
 from .training._optimizers import rate
 from .world import as_data
 
 # %% ../nbs/api/6_runs/05_pretraining.ipynb #5fb18974
+def _at_once(model: Decoder) -> int:
+    """How many test questions go through a model together."""
+    return 8192 if model.head.weight.is_cuda else 256
+
+
 def ask(model: Decoder, tokenizer: Tokenizer, questions: Questions, edits: Edits | None = None) -> list[str]:
     """The model's reply to each question. Any `edits` act at every step, on all the text so far."""
     return ask_with_edits(model, tokenizer, questions, lambda rows: edits or {}, prompt_only=False)
@@ -52,7 +57,7 @@ def ask_with_edits(
     for end in np.unique(starts):
         rows = np.flatnonzero(starts == end)
         prompts = torch.as_tensor(encoded[rows, :end], device=model.head.weight.device)
-        parts = (slice(start, start + 256) for start in range(0, len(rows), 256))
+        parts = (slice(start, start + _at_once(model)) for start in range(0, len(rows), _at_once(model)))
         written = torch.cat([model.generate(prompts[part], length, edits(rows[part]), prompt_only) for part in parts])
         for row, tokens in zip(rows, written.tolist()):
             replies[row] = tokenizer.reply(task, tokens)
@@ -74,8 +79,11 @@ class Experiment:
         self.model = Decoder(shape, job.seed_for("weights"), config.init_sd).to(self.device)
         self.exam = to_batch(job.tests, self.tokenizer, config, config.steps)
         self.schedule: Schedule = rate
-        length, bfloat16 = self.exam.tokens.shape[1], config.precision == "bfloat16"
-        self.path, self.loss = choose_loss(self.model, length, config.compile, config.tree, bfloat16)
+        if self.device.type == "cuda":
+            self.path, self.loss = for_gpu(plain_loss, config, self.device)
+        else:
+            length, bfloat16 = self.exam.tokens.shape[1], config.precision == "bfloat16"
+            self.path, self.loss = choose_loss(self.model, length, config.compile, config.tree, bfloat16)
         self.objective = self.loss  # what training minimises
 
     def batches(self, start: int) -> Iterator[Batch]:
@@ -87,7 +95,7 @@ class Experiment:
     def examine(self, step: int) -> dict[str, float]:
         """The loss and each task's score on the test questions."""
         job, loss = self.job, plain_loss if self.device.type == "cuda" else self.loss
-        parts = map(Batch, *(part.to(self.device).split(256) for part in self.exam))
+        parts = map(Batch, *(part.to(self.device).split(_at_once(self.model)) for part in self.exam))
         total = sum(loss(self.model, part) * part.weights.sum() for part in parts)
         return {"test_loss": float(total) / float(self.exam.weights.sum()), **self.scores(job.tests)}
 
@@ -108,6 +116,16 @@ class Experiment:
         write_file(at_step(folder, "representations", step), save(arrays))
         astray = {"new_error": np.linalg.norm(decoded - places, axis=1)[new].mean()} if new.any() else {}
         return {"probe_r2": found.r2, "probe_error": found.error, **astray}
+
+    def measure(self, step: int, folder: Path) -> dict[str, float]:
+        return self.examine(step) | self.read_map(step, folder)
+
+    def fit(self, folder: Path, progress: bool) -> pd.DataFrame:
+        """Train the model, and return its curves."""
+        callbacks = [self.examine, lambda step: self.read_map(step, folder)]
+        return train(
+            self.model, self.objective, self.batches, self.job.config, folder, callbacks, progress, self.schedule
+        )
 
     def metrics(self, curves: pd.DataFrame) -> dict[str, Any]:
         return _metrics(self.job, curves)
@@ -153,9 +171,7 @@ def work_for(experiment: Experiment, progress: bool) -> Work:
     def do(folder: Path) -> tuple[pd.DataFrame, dict[str, Any]]:
         write_file(folder / "world.json", json.dumps(as_data(job.world)))
         write_file(folder / "vocabulary.json", json.dumps(experiment.tokenizer.vocabulary))
-        callbacks = [experiment.examine, lambda step: experiment.read_map(step, folder)]
-        given = experiment.model, experiment.objective, experiment.batches, job.config
-        curves = train(*given, folder, callbacks, progress, experiment.schedule)
+        curves = experiment.fit(folder, progress)
         write_json(folder / "examples.json", _examples(experiment))
         return curves, experiment.metrics(curves)
 

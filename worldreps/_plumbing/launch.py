@@ -60,7 +60,11 @@ class _Kernel(AsyncKernelManager):
 
 # %% ../../nbs/api/9_appendix/12_launch.ipynb #639bedab
 _idle: dict[tuple[str, int], _Kernel] = {}  # by series and thread
-_EMPTYING = "%reset -f\n__import__('matplotlib').rc_file_defaults()"
+_EMPTYING = """import gc, matplotlib
+matplotlib.rc_file_defaults()
+if not gc.get_freeze_count() and get_ipython().execution_count > 2:  # spare the collector the libraries that the first job imported
+    gc.freeze()
+%reset -f"""
 
 
 def end_series(name: str) -> None:

@@ -15,6 +15,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from types import ModuleType
 from typing import NamedTuple
 
@@ -40,13 +41,22 @@ class Seat(NamedTuple):
         return min(len(self.cores), self.quota or len(self.cores))
 
 
+@cache
+def _torch_has_a_gpu() -> bool:
+    """Asked in another process, since a worker needs no PyTorch of its own."""
+    code = "from worldreps.training import gpu_works; raise SystemExit(not gpu_works())"
+    return not subprocess.run([sys.executable, "-c", code], capture_output=True).returncode
+
+
 def _gpus() -> list[str]:
+    names = []
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [name.strip() for name in visible.split(",") if name.strip() not in ("", "-1")]
-    if not shutil.which("nvidia-smi"):
-        return []
-    listed = subprocess.run(["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], capture_output=True, text=True)
-    return [] if listed.returncode else listed.stdout.split()
+        names = [name.strip() for name in visible.split(",") if name.strip() not in ("", "-1")]
+    elif shutil.which("nvidia-smi"):
+        words = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+        listed = subprocess.run(words, capture_output=True, text=True)
+        names = [] if listed.returncode else listed.stdout.split()
+    return names if names and _torch_has_a_gpu() else []
 
 
 def seat() -> Seat:

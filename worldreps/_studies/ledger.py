@@ -83,13 +83,13 @@ def row(results: Results, name: str, claim: Claim, trials: Sequence[Trial | None
     }
 
 
-def enter(results: Results, rows: list[dict[str, Any]]) -> pd.DataFrame:
+def enter(results: Results, rows: list[dict[str, Any]], command: str = "") -> pd.DataFrame:
     """Save a folder's claims and then, to mark it as whole, what made it."""
     files = [results.folder / "verdicts.csv", results.folder / "about.json"]
     before = [file.read_text("utf-8") for file in files if file.exists()]
     claims = results.keep("verdicts", pd.DataFrame(rows or {name: [] for name in COLUMNS + _DETAILS}))
     about = {"format": FORMAT, "study": results.study.name, "about": results.study.about, "preset": results.preset}
-    about |= {"seeds": results.seeds, "settings": results.settings, "command": results.command}
+    about |= {"seeds": results.seeds, "settings": results.settings, "command": command or results.command}
     unchanged = len(before) == 2 and before[0] == files[0].read_text("utf-8")
     credit = (
         read_about(results.folder)["commit"] if unchanged else commit()

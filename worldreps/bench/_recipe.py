@@ -14,7 +14,7 @@ import pandas as pd
 from .._plumbing.text_tables import markdown
 from .._plumbing.workers import default_workers
 from .._runs.store import store_folder
-from .._studies.steps import run_steps
+from .._studies.running import run_steps
 from ._tables import command, hardware, save_page
 from ..cities._steps import pretraining_step
 from ..config import PRESETS, get_config

@@ -91,7 +91,8 @@ def figures(found: Findings) -> list[str]:
         "1_pretraining/02_a_map_forms": kinds("single_points", "tasks"),
         "1_pretraining/03_tasks_shape_the_map": kinds("single_points", "tasks") > 1,
         "1_pretraining/04_convergence": kinds("convergence", "count") > 1 and kinds("pair_cka", "tasks"),
-        "1_pretraining/05_seven_tasks": "+" in (largest := found["largest_points"].tasks[0]) or largest == "all",
+        "1_pretraining/05_seven_tasks": "+" in (largest := found["largest_points", "seven_points"].tasks[0])
+        or largest == "all",
         "2_atlantis/02_transfer": kinds("transfer", "task") > 1,
         "2_atlantis/03_two_tasks": kinds("pair_transfer", "tasks"),
         "2_atlantis/07_steering": kinds("interventions", "layer"),

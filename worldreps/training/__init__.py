@@ -13,6 +13,7 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from tqdm import tqdm
 from .._plumbing.files import at_step, reading, write_file
 from ..config import BaseRecipe
 from ..errors import InputError, TrainingDiverged
+from ._graphs import Recordable, Replay
 from ._optimizers import make_optimizers, rate
 
 # %% ../../nbs/api/4_training/4_loop.ipynb #da7e695f
@@ -35,11 +37,19 @@ def has_bfloat16() -> bool:
     return any(getattr(torch.cpu, check, bool)() for check in checks)
 
 
+def gpu_works() -> bool:
+    """Whether there is a GPU that this build of PyTorch has code for."""
+    try:
+        return torch.cuda.is_available() and bool(torch.ones(1, device="cuda").sum())
+    except RuntimeError:
+        return False
+
+
 def choose_device(recipe: BaseRecipe) -> torch.device:
     """The device that a recipe asks for."""
-    if recipe.device == "cuda" and not torch.cuda.is_available():
-        raise InputError("device=cuda is impossible: PyTorch finds no GPU here. Use device=cpu.")
-    return torch.device("cuda" if recipe.device != "cpu" and torch.cuda.is_available() else "cpu")
+    if recipe.device == "cuda" and not gpu_works():
+        raise InputError("device=cuda is impossible: PyTorch finds no GPU here that it can use. Use device=cpu.")
+    return torch.device("cuda" if recipe.device != "cpu" and gpu_works() else "cpu")
 
 
 def setup(device: torch.device) -> dict[str, Any]:
@@ -66,20 +76,35 @@ class Stepper:
         self.weights = list(model.parameters())
         self.device = self.weights[0].device
         self.optimizers = make_optimizers(model, recipe)
+        self.replay: Replay | None = None
         _keep_freed_memory()
 
     def __call__(self, step: int, batch: Any) -> Tensor:
         """Learn from one batch, and return its loss."""
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.recipe.precision == "bfloat16"):
+        share, groups = self.schedule(step, self.recipe), [g for each in self.optimizers for g in each.param_groups]
+        if isinstance(self.loss, Recordable):
+            self.replay = self.replay or Replay(self._learn, groups, batch)
+            return self.replay(batch, share)
+        for group in groups:
+            group["lr"] = group["peak"] * share
+        return self._learn(batch)
+
+    def _clip(self, gradients: list[Tensor]) -> None:
+        if not hasattr(self.model, "members"):
+            length = torch.stack(torch._foreach_norm(gradients)).norm()
+            torch._foreach_mul_(gradients, (self.recipe.clip / (length + 1e-6)).clamp(max=1))
+            return
+        lengths = torch.cat([gradient.flatten(1) for gradient in gradients], dim=1).norm(dim=1)
+        shares = (self.recipe.clip / (lengths + 1e-6)).clamp(max=1)
+        for gradient in gradients:
+            gradient.movedim(0, -1).mul_(shares)
+
+    def _learn(self, batch: Any) -> Tensor:
+        with torch.autocast(self.device.type, torch.bfloat16, self.recipe.precision == "bfloat16", cache_enabled=False):
             loss = self.loss(self.model, batch)
         loss.backward()
-        gradients = [weight.grad for weight in self.weights if weight.grad is not None]
-        length = torch.stack(torch._foreach_norm(gradients)).norm()
-        torch._foreach_mul_(gradients, (self.recipe.clip / (length + 1e-6)).clamp(max=1))
-        share = self.schedule(step, self.recipe)
+        self._clip([weight.grad for weight in self.weights if weight.grad is not None])
         for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = group["peak"] * share
             optimizer.step()
         for weight in self.weights:
             weight.grad = None
@@ -131,6 +156,16 @@ def _seeded(stream: Iterator[Any], first_seed: int, device: torch.device) -> Ite
     for seed, batch in enumerate(stream, first_seed):
         (torch.cuda.manual_seed if device.type == "cuda" else torch.default_generator.manual_seed)(seed)
         yield batch
+
+
+@contextmanager
+def _tensor_cores() -> Iterator[None]:
+    """Let a GPU multiply float32 in TF32. Measurements are made outside this."""
+    before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, True
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
 
 
 def _advance(stepper: Stepper, stream: Iterator[Any], start: int, stop: int, bar: tqdm) -> float:
@@ -199,7 +234,8 @@ def train(
     with own_randomness, tqdm(total=recipe.steps, initial=done, disable=not progress, **_BAR) as bar:
         for stop in recipe.checkpoint_steps[len(curves) - 1 :]:
             last, wall, cpu = curves[-1], time.perf_counter(), time.process_time()
-            mean = _advance(stepper, stream, int(last["step"]), stop, bar)
+            with _tensor_cores() if stepper.device.type == "cuda" else nullcontext():
+                mean = _advance(stepper, stream, int(last["step"]), stop, bar)
             seconds = last["seconds"] + time.perf_counter() - wall
             cpu_seconds = last["cpu_seconds"] + time.process_time() - cpu
             row = {"step": stop, "seconds": seconds, "cpu_seconds": cpu_seconds, "train_loss": mean}

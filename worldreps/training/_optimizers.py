@@ -120,7 +120,7 @@ def make_optimizers(model: nn.Module, recipe: BaseRecipe) -> list[torch.optim.Op
     for name, weight in model.named_parameters():
         if not weight.requires_grad:
             continue
-        if weight.ndim < 2:
+        if weight.ndim - hasattr(model, "members") < 2:
             kinds["vectors"].append(weight)
         elif recipe.optimizer != "adamw" and name.startswith("blocks."):
             kinds["blocks"].append(weight)
