@@ -17,7 +17,7 @@ from worldreps.analysis import outside_subspace, probe, representations
 from worldreps.cities._steps import finetuning_step, pretraining_step
 from worldreps.config import split_settings
 from worldreps.errors import InputError
-from worldreps.finetuning import _improvement, _passes, _Update, finetune, plan_finetuning, transfer
+from worldreps.finetuning import Update, _improvement, _passes, finetune, plan_finetuning, transfer
 from worldreps.job import plan
 from worldreps.pretrained import load
 from worldreps.pretraining import ask, pretrain
@@ -89,7 +89,7 @@ def test_a_resumed_fine_tune_ends_bit_for_bit_where_an_uninterrupted_one_does(tm
 @pytest.mark.parametrize("second_stage", [0, 5])
 def test_elicitation_is_mixed_in_or_comes_after_with_a_rate_of_its_own(smoke_run, second_stage):
     job = plan_finetuning(smoke_run, "angle", settings={"second_stage": second_stage})
-    update = _Update(job, smoke_run)
+    update = Update(job, smoke_run)
     words = [set(batch.tokens[:, 1].tolist()) for batch in islice(update.batches(0), job.config.steps)]
     assert len(set().union(*words[:10])) == (1 if second_stage else 7)
     assert len(set().union(*words[10:])) == (7 if second_stage else 0)
@@ -218,7 +218,7 @@ def test_a_fine_tune_is_made_again_only_if_its_parent_now_has_other_weights(tmp_
 
 def test_a_fine_tune_scores_the_prompt_from_its_first_step_if_its_parent_came_to():
     parent = pretrain(plan("smoke", "angle", settings="steps=4 loss=full prompt_from=0.5 test_rows=4"), progress=False)
-    assert next(_Update(plan_finetuning(parent, "angle"), parent).batches(0)).weights[:, 1:5].all()
+    assert next(Update(plan_finetuning(parent, "angle"), parent).batches(0)).weights[:, 1:5].all()
 
 
 def test_a_fine_tune_can_start_from_a_checkpoint_or_from_another_fine_tune(tmp_path):

@@ -194,12 +194,11 @@ def test_a_lock_is_broken_only_if_another_machine_has_fallen_silent(tmp_path, mo
         with locked(tmp_path / "lock", lambda: None, patience=1):
             return "had it"
 
-    with ThreadPoolExecutor() as background:
-        with locked(tmp_path / "lock", lambda: None, patience=1000):  # silent, but on this machine
-            waiting = background.submit(contend)
-            assert not wait([waiting], timeout=1.5).done
-            monkeypatch.setattr("socket.gethostname", lambda: "another")
-            assert waiting.result(timeout=300) == "had it"
+    with ThreadPoolExecutor() as background, locked(tmp_path / "lock", lambda: None, patience=1000):
+        waiting = background.submit(contend)
+        assert not wait([waiting], timeout=1.5).done  # we are silent, but on its own machine
+        monkeypatch.setattr("socket.gethostname", lambda: "another")
+        assert waiting.result(timeout=300) == "had it"
 
 
 @pytest.mark.full

@@ -62,8 +62,8 @@ class _Kernel(AsyncKernelManager):
 _idle: dict[tuple[str, int], _Kernel] = {}  # by series and thread
 _EMPTYING = """import gc, matplotlib
 matplotlib.rc_file_defaults()
-if not gc.get_freeze_count() and get_ipython().execution_count > 2:  # spare the collector the libraries that the first job imported
-    gc.freeze()
+if not gc.get_freeze_count() and get_ipython().execution_count > 2:
+    gc.freeze()  # so that the collector does not search the libraries again and again
 %reset -f"""
 
 
