@@ -144,7 +144,7 @@ LINE = Line(entities(next=np.roll(np.arange(40), 7)), np.arange(40))
 def test_a_world_of_ones_own_needs_only_one_coordinate_and_rules_always_see_all_of_it():
     job = plan("smoke", distance, settings=QUICK, world=LINE)
     run, questions = pretrain(job, progress=False), draw(LINE, distance, 30, among=np.arange(20, 40))
-    assert questions.answers.mean() == 0.5 and "entities' places" in write_report(run).read_text("utf-8")
+    assert questions.answers.mean() == 0.5 and "each entity's place" in write_report(run).read_text("utf-8")
     assert len(transfer(finetune(plan_finetuning(job, distance, settings=QUICK), progress=False))) == 1
     assert (answers_if_patched(questions, questions.cities[:, 0]) == questions.answers).all()
     assert len(steer(run.model(), run.tokenizer, questions, [3.0], layer=1)) == 30

@@ -227,7 +227,7 @@ ROLES = ["standard", "basis-aware"]
             [9, 1, 4, 1, 1, 9],
         ),
         (
-            "elastic-collision",
+            "elastic-collision-our-variant",
             dict(role=2 * ROLES, motion="collision", layer_norm=True, shifted=[False, False, True, True]),
             "rollout",
             [1, 1, 2, 1],

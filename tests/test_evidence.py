@@ -238,10 +238,12 @@ CONTROLS = dict(untrained=0.5, averaged=0.9, chance=0.1, encoding_untrained=0.3,
     ("claim", "rows", "column", "holds", "fails"),
     [
         ("tasks-give-abstraction", dict(role="tasks", tasks=[2, 24], untrained=0.5), "ood", [0.7, 0.95], [0.94, 0.95]),
-        ("needs-spanning-tasks", dict(role="latents", tasks=[2, 4], latents=4, ood=0.8, span=0.9), "rest", 0.1, 0.5),
+        ("needs-spanning-tasks", dict(role="latents", tasks=[2, 4], latents=4, ood=0.8, rest=0.5), "span", 0.9, 0.6),
+        ("needs-spanning-tasks", dict(role="latents", tasks=[2, 4], latents=4, span=0.9, rest=0.5), "ood", 0.8, 0.6),
         ("noise-helps", dict(role="noise", sigma=[0.1, 0.4]), "ood", [0.6, 0.8], [0.8, 0.8]),
         ("width-matters", dict(role="width", width=[16, 32, 64]), "ood", [0.2, 0.5, 0.9], [0.7, 0.8, 0.9]),
-        ("robust-to-variants", dict(role=list(VARIANTS), ood=0.9), "untrained", 0.5, 0.95),
+        ("survives-gumbel-noise", dict(role=list(VARIANTS), ood=0.9, ceiling=0.95), "untrained", 0.5, 0.95),
+        ("survives-gumbel-noise", dict(role=list(VARIANTS), ood=0.75), "ceiling", 0.87, 0.97),
         (
             "many-tasks-orthogonalise",
             dict(role="angles", network=2 * ["leaky", "transformer"], tasks=[4, 4, 64, 64]),
@@ -250,7 +252,7 @@ CONTROLS = dict(untrained=0.5, averaged=0.9, chance=0.1, encoding_untrained=0.3,
             [0.5, 0.6, 0.1, 0.1],
         ),
         ("near-ideal-observer", dict(role=list(VARIANTS), ideal=0.9, untrained=0.5), "ood", 0.88, 0.8),
-        ("sparse-without-penalty", dict(role=["usual"], active=0.7), "active_untrained", 0.2, 0.68),
+        ("sparse-without-penalty", dict(role=["usual"], active=0.7, sparseness=0.8), "active_untrained", 0.2, 0.68),
     ],
 )
 def test_each_rule_can_hold_and_can_fail(claim, rows, column, holds, fails):

@@ -132,7 +132,7 @@ def test_a_machine_with_no_compiler_still_trains(monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     monkeypatch.setattr("worldreps.model._fused.build", _kernels.build.__wrapped__)
     with pytest.warns(UserWarning, match="No working C compiler"):
-        assert choose_loss(Decoder(TINY), 12)[0] == "tree"
+        assert choose_loss(Decoder(Architecture(20, 2, 16, 1, 16)), 12)[0] == "tree"
 
 
 def test_sizes_that_the_kernels_do_not_fit_use_pytorch():

@@ -170,9 +170,9 @@ def test_a_job_reaches_a_process_that_has_none_of_the_users_files(in_two_files, 
     for file in tmp_path.glob("*.py"):
         file.unlink()
     code = "from worldreps._plumbing.user_code import unpack; j = unpack('parcel')"
-    code += "; print(j.name, *j.tasks[0].answer(j.world.xy[None, :2]))"
+    code += "; import numpy; print(j.name, *j.tasks[0].answer(j.world, numpy.array([[0, 1]])))"
     name, answer = call(sys.executable, "-c", code, cwd=tmp_path).split()
-    assert name == job.name and int(answer) == job.tasks[0].answer(job.world.xy[None, :2])[0] > 0
+    assert name == job.name and int(answer) == job.tasks[0].answer(job.world, np.array([[0, 1]]))[0] > 0
 
 
 def test_a_stored_run_opens_without_the_code_and_is_fine_tuned_with_it(saved):

@@ -109,7 +109,7 @@ def test_they_train_report_and_can_be_patched(tmp_path):
     job = plan("smoke", ["angle", *SURVEYS], settings="steps=4 test_rows=5 checkpoints=1")
     run = pretrain(job, progress=False)
     assert list(run.metrics["scores"]) == list(run.metrics["baselines"]) == ["angle", *SURVEYS]
-    assert run.record["attempts"][0]["path"].startswith("tree") and "randring(" in write_report(run).read_text()
+    assert run.record["attempts"][0]["path"] in ("fused", "tree") and "randring(" in write_report(run).read_text()
     model, (_, _, nearest, _, walk, _) = run.model(), job.tests
     replies = ask(model, run.tokenizer, nearest)
     assert patch(model, run.tokenizer, nearest, nearest.cities[:, 0], 1) == replies

@@ -117,7 +117,6 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, content):
         (CLEAN + "A,0,0\nB,0.0,0.000\n", "2 places at 0, 0, .* lines 6, 7"),
         ("lat,lon\n" + "".join(f"40.{i},-3.{i}\n" for i in range(9)) + "0,0\n", "1 place at 0, 0, .* line 11"),
         ("x,y\n0,0\n" + "".join(f"50{i}000,400{i}000\n" for i in range(9)), "1 place at 0, 0, .* line 2"),
-        (SOLID, "'z' is a third dimension"),
         (SWAPPED, "latitude first, going by the properties of feature 1"),
         (CLEAN + "A,nan,4\n", "line 6: the latitude 'nan' is not a number"),
         (CLEAN + "A,4 E,4\n", "the latitude '4 E' is not a number"),
@@ -219,6 +218,7 @@ def test_a_file_of_the_whole_world_keeps_the_papers_grid(tmp_path):
 
 
 def test_what_is_refused_as_doubtful_can_be_asked_for(tmp_path):
+    assert read(tmp_path, SOLID).latent.shape == (2, 3)
     assert read(tmp_path, SOLID, "x=x,y=y").cities.name.tolist() == ["A", "B"]
     assert len(read(tmp_path, SOLID.replace("6\n", "3\n"))) == 2  # z is the same for all
     assert read(tmp_path, SWAPPED, "lat=lat,lon=lon").cities.lat.tolist() == [45.4]

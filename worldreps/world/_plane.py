@@ -92,7 +92,7 @@ _PAPER_CITIES = 5075
 @cache
 def geonames() -> pd.DataFrame:
     """Cities of at least 100,000 people, the most populous first."""
-    places = pd.read_csv(shipped("data/cities.csv"), keep_default_na=False, float_precision="round_trip")
+    places = pd.read_csv(shipped("data/cities.csv"), keep_default_na=False)
     return places.assign(region=places.country.map(region_of))
 
 
