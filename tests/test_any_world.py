@@ -127,7 +127,7 @@ class Line(World):
     """One coordinate, and a rule that reads another entity's row."""
 
     def grow(self, n, rng):
-        return self + Line(entities(next=np.zeros(n, int)), rng.uniform(50, 60, n))
+        return self + Line(entities(next=np.zeros(n, int)), rng.uniform(10, 30, n))
 
     def place_after(self, rows):
         return self.latent[self["next"][rows], 0]
