@@ -15,7 +15,7 @@ from processes import BIN, ROOT, alive, assert_they_end, finish, start, wait_for
 from test_training import arrays
 
 from worldreps._plumbing.locks import locked
-from worldreps._plumbing.workers import Seat, connect, default_workers, seat, share
+from worldreps._plumbing.workers import Hardware, connect, default_workers, hardware, share
 from worldreps._runs.store import is_complete
 from worldreps._studies.registry import open_results
 from worldreps._studies.running import run_steps
@@ -79,22 +79,25 @@ def test_a_step_that_exits_early_or_loses_its_kernel_is_a_failure_and_alone_is_t
     assert run_steps([toy("early")], workers=1, force=True) == []
     log = [line.split() for line in (tmp_path / "log").read_text().splitlines()]
     assert sorted(name for name, _ in log) == ["early"] * 3 + ["good"] + ["killed"] * 2
-    cores = len(seat().cores)
+    cores = len(hardware().cores)
     assert int(log[0][1]) == max(cores // 2, 1) and int(log[-1][1]) == cores
 
 
 def test_workers_split_cores_and_take_gpus_in_turn():
-    node = Seat("node", tuple(range(12)), ("4", "7"))
+    node = Hardware("node", tuple(range(12)), ("4", "7"))
     crowd = {name: (node, 1) for name in "abc"}
     assert [share(name, crowd)["CUDA_VISIBLE_DEVICES"] for name in crowd] == ["4", "7", "4"]
     assert {share(name, crowd)["MKL_NUM_THREADS"] for name in crowd} == {"4"}
-    confined = {"a": (Seat("node", (0, 1), ("4",)), 1), "b": (Seat("node", (2, 3, 4), ("7",)), 1)}  # as under Slurm
+    confined = {
+        "a": (Hardware("node", (0, 1), ("4",)), 1),
+        "b": (Hardware("node", (2, 3, 4), ("7",)), 1),
+    }  # as under Slurm
     assert [share(name, confined)["OMP_NUM_THREADS"] for name in confined] == ["2", "3"]
     assert [share(name, confined)["CUDA_VISIBLE_DEVICES"] for name in confined] == ["4", "7"]
 
 
 def test_a_containers_quota_limits_the_threads():
-    crowd = dict.fromkeys("ab", (Seat("node", tuple(range(64)), (), quota=4), 1))
+    crowd = dict.fromkeys("ab", (Hardware("node", tuple(range(64)), (), quota=4), 1))
     assert share("a", crowd)["OMP_NUM_THREADS"] == "2"
 
 
@@ -186,7 +189,7 @@ def test_a_worker_needs_no_torch():
 def test_a_card_that_pytorch_cannot_use_leaves_a_worker_for_each_core(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     monkeypatch.setattr("worldreps._plumbing.workers._torch_has_a_gpu", lambda: False)
-    assert seat().gpus == () and default_workers() == default_workers(gpus=False)
+    assert hardware().gpus == () and default_workers() == default_workers(gpus=False)
 
 
 def test_a_lock_is_broken_only_if_another_machine_has_fallen_silent(tmp_path, monkeypatch):

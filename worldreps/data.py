@@ -173,7 +173,7 @@ def _sift(
             answer = f" with the answer {task.labels[hopeless.argmax()]}" if task.balanced else ""
             raise InputError(
                 f"These {among} {world.nouns[1]} give no {task.name} question about {size} of them{answer} in the "
-                f"{split!r} split. They are too few or too regularly placed: add cities, or leave out that task."
+                f"{split!r} split. They are too few or too regularly placed: add more, or leave out that task."
             )
         count = int(min(1.2 * (missing * (tried + 1) / (found + 1)).max() + 64, 20_000))
         rows = propose(count, size)
@@ -195,7 +195,7 @@ def _posed(
         if tried > 5000 and not found:
             raise InputError(
                 f"These {len(world)} cities give no {task.name} question that has an answer. They are too few, or too "
-                "far apart or close together: add cities, or leave out that task."
+                "far apart or close together: add more, or leave out that task."
             )
         cities = choose(min(int(1.2 * (n - found) * (tried + 1) / (found + 1)) + 8, 20_000))
         options, answers = task.pose(world, cities, rng)

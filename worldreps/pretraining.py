@@ -77,12 +77,12 @@ class Experiment:
         shape = Architecture(vocabulary=tokens, outputs=outputs, **sizes)
         self.device = choose_device(config)
         self.model = Decoder(shape, job.seed_for("weights"), config.init_sd).to(self.device)
-        self.exam = to_batch(job.tests, self.tokenizer, config, config.steps)
+        self.held_out = to_batch(job.tests, self.tokenizer, config, config.steps)
         self.schedule: Schedule = rate
         if self.device.type == "cuda":
             self.path, self.loss = for_gpu(plain_loss, config, self.device)
         else:
-            length, bfloat16 = self.exam.tokens.shape[1], config.precision == "bfloat16"
+            length, bfloat16 = self.held_out.tokens.shape[1], config.precision == "bfloat16"
             self.path, self.loss = choose_loss(self.model, length, config.compile, config.tree, bfloat16)
         self.objective = self.loss  # what training minimises
 
@@ -95,9 +95,9 @@ class Experiment:
     def examine(self, step: int) -> dict[str, float]:
         """The loss and each task's score on the test questions."""
         job, loss = self.job, plain_loss if self.device.type == "cuda" else self.loss
-        parts = map(Batch, *(part.to(self.device).split(_at_once(self.model)) for part in self.exam))
+        parts = map(Batch, *(part.to(self.device).split(_at_once(self.model)) for part in self.held_out))
         total = sum(loss(self.model, part) * part.weights.sum() for part in parts)
-        return {"test_loss": float(total) / float(self.exam.weights.sum()), **self.scores(job.tests)}
+        return {"test_loss": float(total) / float(self.held_out.weights.sum()), **self.scores(job.tests)}
 
     def read_map(self, step: int, folder: Path) -> dict[str, float]:
         """Save the cities' representations, and probe them. New cities are placed by a probe of the others."""

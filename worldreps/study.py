@@ -115,8 +115,8 @@ class Study:
             parent = plan(preset, [*taught, *(task for job in jobs for task in job.tasks)], seed, changes, self.world)
             usual_tuning(parent, later)
             steps = [pretraining_step(job, runs) for job in {job.name: job for job in [*jobs, parent]}.values()]
-            lessons = [*combinations(taught, 1), *combinations(taught, 2)]
-            return steps + [on_island(parent, later, runs, tasks) for tasks in lessons]
+            combined = [*combinations(taught, 1), *combinations(taught, 2)]
+            return steps + [on_island(parent, later, runs, tasks) for tasks in combined]
         if later:
             raise InputError(f"The study {self.name} has nothing to `teach`. Leave out the settings of fine-tuning.")
         return [pretraining_step(job, runs) for job in jobs]

@@ -57,7 +57,7 @@ def _names(steps: list[Step]) -> str:
     )
 
 
-def _receipt(table: Table, folders: list[Path], path: Path) -> str:
+def _checksum(table: Table, folders: list[Path], path: Path) -> str:
     if not table.reduce.__module__.startswith("worldreps."):
         return uuid4().hex  # we cannot tell whether code from elsewhere has changed
     runs = [(folder.name, (folder / "complete").stat().st_mtime_ns) for folder in folders]
@@ -102,7 +102,7 @@ class Results:
 
     @property
     def scratch(self) -> Path:
-        """Where the store keeps the executed figure notebooks and the tables' receipts."""
+        """Where the store keeps the executed figure notebooks and the tables' checksums."""
         return self.runs / "figures" / self.folder.relative_to(self.reports)
 
     @property
@@ -117,13 +117,13 @@ class Results:
         return read_table(self.folder / f"{name}.csv")
 
     def _is_current(self, table: Table, folders: list[Path]) -> bool:
-        path, receipt = self.folder / f"{table.name}.csv", self.scratch / f"{table.name}.receipt"
-        return receipt.exists() and path.exists() and receipt.read_text() == _receipt(table, folders, path)
+        path, checksum = self.folder / f"{table.name}.csv", self.scratch / f"{table.name}.checksum"
+        return checksum.exists() and path.exists() and checksum.read_text() == _checksum(table, folders, path)
 
     def _keep_made(self, table: Table, folders: list[Path], rows: pd.DataFrame) -> pd.DataFrame:
         rows, path = self.keep(table.name, rows), self.folder / f"{table.name}.csv"
         with suppress(OSError):  # a store that we may only read
-            write_file(self.scratch / f"{table.name}.receipt", _receipt(table, folders, path))
+            write_file(self.scratch / f"{table.name}.checksum", _checksum(table, folders, path))
         return rows
 
     def table(self, table: Table, required: bool = True) -> pd.DataFrame:

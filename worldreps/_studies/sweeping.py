@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from .._plumbing.launch import execute, find_notebook, series
-from .._plumbing.workers import asked_threads, default_workers, seat, use_threads
+from .._plumbing.workers import asked_threads, default_workers, hardware, use_threads
 from .._runs.behaviour import check_up_to_date
 from .._runs.store import say, turn, writable
 from .ledger import enter
@@ -47,7 +47,7 @@ def dry_run(steps: list[Step], workers: int, force: bool) -> str:
             alike = sorted((step for step in left if step.pace == measure), key=lambda step: step.cost)
             pace = measure(alike[len(alike) // 2]) if measure else 0
             times += [2 + pace * step.cost for step in alike]
-        total = max(*times, sum(times) / min(workers, seat().usable))
+        total = max(*times, sum(times) / min(workers, hardware().usable))
         lines.append(f"Estimate: about {_duration(total)} on {counted(workers, 'worker')} of this machine.")
     return "\n".join(lines)
 
@@ -113,7 +113,7 @@ def carry_through(
     workers = workers or default_workers(gpus=device != "cpu")
     if dry:
         return print(dry_run([] if redraw else steps, workers, force))
-    if device == "cuda" and not (scheduler or redraw or seat().gpus):
+    if device == "cuda" and not (scheduler or redraw or hardware().gpus):
         raise InputError("device=cuda is impossible: there is no GPU here. Use device=cpu.")
     check_up_to_date()
     writable(studies[0].runs, "runs")

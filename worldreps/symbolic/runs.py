@@ -176,10 +176,10 @@ def _pretraining(job: SymbolicJob, progress: bool) -> Work:
     def do(folder: Path) -> tuple[pd.DataFrame, dict[str, Any]]:
         model = Network(config, len(text.vocabulary), job.seed_for("weights")).to(device)
         tests = {task: draw(world, config, task, config.test_rows, split="test") for task in job.tasks}
-        exams = {task: to_batch(text, questions, device) for task, questions in tests.items()}
+        held_out = {task: to_batch(text, questions, device) for task, questions in tests.items()}
 
         def examine(step: int) -> dict[str, float]:
-            scores = {task: accuracy(model, exam) for task, exam in exams.items()}
+            scores = {task: accuracy(model, batch) for task, batch in held_out.items()}
             return {"accuracy": sum(scores.values()) / len(scores), **{f"accuracy_{t}": s for t, s in scores.items()}}
 
         stream = partial(batches, world, config, job.tasks, job.seed_for("rows"), device)
