@@ -64,7 +64,8 @@ _EMPTYING = """import gc, matplotlib
 matplotlib.rc_file_defaults()
 if not gc.get_freeze_count() and get_ipython().execution_count > 2:
     gc.freeze()  # so that the collector does not search the libraries again and again
-%reset -f"""
+%reset -f
+%reset -f in"""
 
 
 def end_series(name: str) -> None:
