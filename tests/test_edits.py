@@ -27,7 +27,7 @@ class Copy:
 
     def __init__(self, folder):
         self.folder, self.originals = folder, {}
-        for name in "worldreps", "models", "nbs/experiments", "nbs/figures":
+        for name in "worldreps", "data", "models", "nbs/experiments", "nbs/figures":
             shutil.copytree(ROOT / name, folder / name)
         self.options = {"cwd": folder, "env": os.environ | {"PYTHONPATH": str(folder), "PYTHONDONTWRITEBYTECODE": "1"}}
 
@@ -93,7 +93,7 @@ EDITS = {
     "loss": [(LOSS, WEIGHTED, EQUAL), (LOSS, 'reduction="none")', 'reduction="none", label_smoothing=1e-4)')],
     "batches": [("_runs/batches", "0.7 * config.steps", "0.8 * config.steps")],
     "optimiser": [(OPTIMISERS, "step % 10 == 0", "step % 20 == 0"), (OPTIMISERS, "(0.9, recipe", "(0.8, recipe")],
-    "loop": [("training/__init__", "self.recipe.clip,", "self.recipe.clip * (1 + (step > 5000)),")],
+    "loop": [("training/__init__", "] * share", "] * share * (1 + (step > 5000))")],
     "training": [(MODEL, "std=sd,", "std=sd / 2,"), ("analysis/_probes", "KFold(5, shuffle", "KFold(4, shuffle")],
 }
 
