@@ -179,9 +179,10 @@ def _against_settings(models: pd.DataFrame, scores: pd.DataFrame, varied: Sequen
     measures |= {f"{task}: score": rows for task, rows in scores.groupby("task", sort=False)}
     across, rows_each = min(len(measures), 3), -(-len(measures) // 3)
     figure, entries = page(0.6 + 2.6 * rows_each * len(varied)), dict[str, Any]()
+    colours = cycle(COLOURS)  # the rows share one legend, so each goes on where the last stopped
     for number, name in enumerate(varied):
         others, values = ["tasks", *(other for other in varied if other != name)], models[name].unique().tolist()
-        lines = list(zip(models[others].drop_duplicates().to_numpy().tolist(), cycle(COLOURS)))
+        lines = list(zip(models[others].drop_duplicates().to_numpy().tolist(), colours))
         for place, (title, table) in enumerate(measures.items(), 1):
             ax = figure.add_subplot(rows_each * len(varied), across, across * rows_each * number + place)
             table = table.assign(place=table[name].map(values.index))
