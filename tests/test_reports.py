@@ -103,7 +103,9 @@ def test_results_stored_in_format_1_open_and_keep_every_row(tmp_path):
     before, found = read_table(reports / "claims.csv"), Findings(reports / "boolean/laptop")
     assert len(found["z2"]) and "0.106 ✓" in found.verdicts("error-falls-with-tasks").data
     publish(reports, PAPERS)
-    assert read_table(reports / "claims.csv")[list(before)].equals(before)
+    after = read_table(reports / "claims.csv")[list(before)]
+    assert after.set_index("claim").sort_index().equals(before.set_index("claim").sort_index())
+    assert after.published.isna().is_monotonic_increasing  # our own hypotheses come last
     assert "error-falls-with-tasks" in (reports / "boolean/laptop/README.md").read_text("utf-8")
 
 

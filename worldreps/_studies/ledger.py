@@ -109,6 +109,7 @@ def update_ledger(reports: Path) -> pd.DataFrame:
     rows = pd.concat([table for table in tables if len(table)] or tables, ignore_index=True)[COLUMNS + _DETAILS]
     rows["first"] = rows.groupby(key, sort=False).ngroup()
     rows = rows.sort_values(["study", "first", "seeds"], kind="stable").drop_duplicates(key, keep="last")
+    rows = rows.sort_values("published", key=pd.isna, kind="stable")
     rows = rows[(rows.preset != "smoke") | ~rows.study.isin(rows.study[rows.preset != "smoke"])]
     write_table(path, rows := rows.drop(columns="first"))
     return rows
