@@ -57,10 +57,8 @@ def test_notebooks_hold_no_widget_state_and_those_that_papermill_runs_keep_their
 
 @pytest.mark.parametrize("path", RUN, ids=lambda path: path.stem)
 def test_plain_papermill_knows_every_parameter(path):
-    (cell,), names = (
-        (cell for cell in nbformat.read(path, 4).cells if "parameters" in cell.metadata.get("tags", ())),
-        {},
-    )
+    (cell,) = (cell for cell in nbformat.read(path, 4).cells if "parameters" in cell.metadata.get("tags", ()))
+    names = {}
     exec(cell.source, {}, names)
     assert list(papermill.inspect_notebook(path)) == list(names)
 

@@ -88,10 +88,8 @@ def test_workers_split_cores_and_take_gpus_in_turn():
     crowd = {name: (node, 1) for name in "abc"}
     assert [share(name, crowd)["CUDA_VISIBLE_DEVICES"] for name in crowd] == ["4", "7", "4"]
     assert {share(name, crowd)["MKL_NUM_THREADS"] for name in crowd} == {"4"}
-    confined = {
-        "a": (Hardware("node", (0, 1), ("4",)), 1),
-        "b": (Hardware("node", (2, 3, 4), ("7",)), 1),
-    }  # as under Slurm
+    # As under Slurm, which gives each worker cores and a GPU of its own.
+    confined = {"a": (Hardware("node", (0, 1), ("4",)), 1), "b": (Hardware("node", (2, 3, 4), ("7",)), 1)}
     assert [share(name, confined)["OMP_NUM_THREADS"] for name in confined] == ["2", "3"]
     assert [share(name, confined)["CUDA_VISIBLE_DEVICES"] for name in confined] == ["4", "7"]
 
