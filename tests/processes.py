@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 import nbformat
 import psutil
@@ -52,9 +53,13 @@ def assert_they_end(processes):
     assert not any(map(alive, processes))
 
 
-def run_cells(path, parameters):
+def run_cells(path, parameters, packed=b""):
     """Run a notebook with no kernel, up to any cell at which a sweep would stop."""
     names = {}
+    if packed:
+        (file := NamedTemporaryFile()).write(packed)  # noqa: SIM115 (it goes when we return)
+        file.flush()
+        parameters = {**parameters, "job_file": file.name}
     for cell in nbformat.read(path, 4).cells:
         if "report" in (tags := cell.metadata.get("tags", ())):
             break

@@ -92,7 +92,7 @@ EDITS = {
     "model": [(MODEL, "nn.RMSNorm(", "nn.LayerNorm("), (MODEL, "EPSILON = 1e-6", "EPSILON = 2e-6")],
     "loss": [(LOSS, WEIGHTED, EQUAL), (LOSS, 'reduction="none")', 'reduction="none", label_smoothing=1e-4)')],
     "batches": [("_runs/batches", "0.7 * config.steps", "0.8 * config.steps")],
-    "optimiser": [(OPTIMISERS, "step % 10 == 0", "step % 20 == 0"), (OPTIMISERS, "(0.9, recipe", "(0.8, recipe")],
+    "optimiser": [(OPTIMISERS, "step % 10 == 0", "step % 20 == 0"), (OPTIMISERS, '"beta1": 0.9', '"beta1": 0.8')],
     "loop": [("training/__init__", "] * share", "] * share * (1 + (step > 5000))")],
     "training": [(MODEL, "std=sd,", "std=sd / 2,"), ("analysis/_probes", "KFold(5, shuffle", "KFold(4, shuffle")],
 }
@@ -105,7 +105,7 @@ def test_each_kind_of_edit_is_named_and_a_reloaded_module_is_noticed(copy):
 import importlib, pathlib, sys
 from worldreps._runs import behaviour
 from worldreps.job import plan
-parts = plan("smoke", "angle")._parts
+parts = plan("smoke", "angle").spec.parts
 for kind, edits in {EDITS!r}.items():
     for module, old, new in edits:
         path = pathlib.Path(f"worldreps/{{module}}.py")
@@ -113,7 +113,7 @@ for kind, edits in {EDITS!r}.items():
         assert old in text, old
         path.write_text(text.replace(old, new), "utf-8")
         for name in ("analysis._probes analysis model training._loss training._fast training._optimizers training "
-                     "_runs.batches pretraining finetuning _runs.rehearsals").split():
+                     "_runs.trainer _runs.batches pretraining finetuning _runs.rehearsals").split():
             importlib.reload(importlib.import_module("worldreps." + name))
         print(kind, behaviour.label_of(behaviour.edits_to(parts)))
         path.write_text(text, "utf-8")

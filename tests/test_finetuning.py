@@ -12,12 +12,11 @@ from safetensors.torch import save_file
 from test_training import arrays, interrupt
 
 from worldreps._studies.registry import open_results
-from worldreps._studies.steps import left_to_do
+from worldreps._studies.steps import left_to_do, step_for
 from worldreps.analysis import outside_subspace, probe, representations
-from worldreps.cities._steps import finetuning_step, pretraining_step
 from worldreps.config import split_settings
 from worldreps.errors import InputError
-from worldreps.finetuning import Update, _improvement, _passes, finetune, plan_finetuning, transfer
+from worldreps.finetuning import Update, _improvement, _passes, finetune, material, plan_finetuning, transfer
 from worldreps.job import plan
 from worldreps.pretrained import load
 from worldreps.pretraining import ask, pretrain
@@ -39,7 +38,7 @@ def sets(questions):
 
 def test_no_test_question_is_taught_by_any_task_and_new_cities_take_every_position():
     job = plan_finetuning(plan("smoke"), "distance,perimeter", settings="rows=3000 elicitation=100 test_rows=100")
-    taught, elicitation = job.material()
+    taught, elicitation = material(job)
     seen, examined = (set().union(*map(sets, groups)) for groups in (taught + elicitation, job.tests + job.new_tests))
     assert len(examined) > 500 and not seen & examined
     new = set(job.world.ids[job.new])
@@ -153,7 +152,7 @@ def test_moved_cities_are_new_and_an_unchanged_world_has_none(smoke_run):
 
 def test_a_regional_lesson_is_examined_on_the_whole_world_and_rehearsal_covers_every_task(smoke_run):
     job = plan_finetuning(smoke_run, "distance", settings=["regions=India+Southeast Asia+China", "rehearsal=6"])
-    taught, _ = job.material()
+    taught, _ = material(job)
     named = {region for group in taught for region in job.world.regions[group.cities[group.cities >= 0]]}
     assert named == {"India", "Southeast Asia", "China", "Atlantis"}
     assert len(set(job.world.regions[job.tests[0].cities].flat)) > 5
@@ -202,7 +201,7 @@ def test_what_cannot_be_done_is_refused(smoke_run, tuned):
 def test_a_fine_tune_is_made_again_only_if_its_parent_now_has_other_weights(tmp_path, format_1):
     parent = plan("smoke", "angle", settings="steps=4 checkpoints=1 test_rows=4")
     job = plan_finetuning(parent, "angle", settings="steps=2")
-    step, first = finetuning_step(job, pretraining_step(parent)), finetune(job, progress=False)
+    step, first = step_for(job), finetune(job, progress=False)
     if format_1:
         record = {name: value for name, value in first.record.items() if name not in ("parent_weights", "edits")}
         (first.folder / "run.json").write_text(json.dumps(record))

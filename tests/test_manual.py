@@ -74,9 +74,9 @@ def test_the_readmes_python_runs(capsys):
     assert float(capsys.readouterr().out.split()[0]) > 0.9
 
 
-def here(source, parameters, target, environment, parcel=b""):
+def here(source, parameters, target, environment, packed=b""):
     """A notebook's cells, with no kernel, as far as its pictures."""
-    run_cells(source, {**parameters, **({"parcel": parcel} if parcel else {})})
+    run_cells(source, parameters, packed)
 
 
 @pytest.mark.full

@@ -166,10 +166,10 @@ def test_a_mistaken_reference_or_study_says_why(saved):
 
 def test_a_job_reaches_a_process_that_has_none_of_the_users_files(in_two_files, tmp_path):
     job = plan("smoke", in_two_files)
-    (tmp_path / "parcel").write_bytes(pack(job))
+    (tmp_path / "job").write_bytes(pack(job))
     for file in tmp_path.glob("*.py"):
         file.unlink()
-    code = "from worldreps._plumbing.user_code import unpack; j = unpack('parcel')"
+    code = "from worldreps._plumbing.user_code import unpack; j = unpack('job')"
     code += "; import numpy; print(j.name, *j.tasks[0].answer(j.world, numpy.array([[0, 1]])))"
     name, answer = call(sys.executable, "-c", code, cwd=tmp_path).split()
     assert name == job.name and int(answer) == job.tasks[0].answer(job.world, np.array([[0, 1]]))[0] > 0

@@ -10,7 +10,7 @@ import pytest
 from processes import BIN, ROOT, assert_they_end, finish, start, wait_for
 from test_training import arrays
 
-from worldreps._runs.store import is_complete, run_folder
+from worldreps._runs.store import is_complete
 from worldreps.job import plan
 from worldreps.pretraining import pretrain
 from worldreps.store import Run
@@ -35,7 +35,7 @@ def test_run_uses_this_python_whatever_kernels_are_installed(tmp_path):
     assert status == 0, err
     assert "40/40" in err and "Held-out probe R²" in out and "Warning" not in err
     assert all((tmp_path / odd / name).exists() for name in ("report.html", "map.png", "metrics.json"))
-    notebook = nbformat.read(run_folder(plan("smoke", "angle"), tmp_path / odd) / "notebook.ipynb", 4)
+    notebook = nbformat.read(plan("smoke", "angle").folder(tmp_path / odd) / "notebook.ipynb", 4)
     assert notebook.metadata.papermill.parameters["tasks"] == "angle"
     assert sum("image/png" in out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", [])) == 4
 
@@ -46,7 +46,7 @@ def test_run_uses_this_python_whatever_kernels_are_installed(tmp_path):
     [("command", "SIGINT", 130), ("command", "SIGKILL", -9), ("command", "SIGTERM", -15), ("kernel", "SIGKILL", 1)],
 )
 def test_a_stopped_run_leaves_no_kernel_and_resumes_exactly(uninterrupted, victim, how, status):
-    folder = run_folder(plan("smoke", "angle", settings=LONG))
+    folder = plan("smoke", "angle", settings=LONG).folder()
     process = start(*RUN, "--set", *LONG.split())
     wait_for((folder / "weights/00000300.safetensors").exists, process)
     (kernel,) = psutil.Process(process.pid).children()
@@ -69,7 +69,7 @@ def test_two_commands_for_one_run_train_it_once(uninterrupted, tmp_path):
     results = [finish(process) for process in both]
     assert [status for status, _, _ in results] == [0, 0], results
     assert sum("Reusing" in err for _, _, err in results) == 1
-    run = Run(run_folder(plan("smoke", "angle", settings=LONG)))
+    run = Run(plan("smoke", "angle", settings=LONG).folder())
     assert len(run.record["attempts"]) == 1 and arrays(run.folder) == arrays(uninterrupted.folder)
     assert "900/900" in (run.folder / "notebook.ipynb").read_text()  # the notebook of the one that trained
     assert (tmp_path / "a/metrics.json").read_text() == (tmp_path / "b/metrics.json").read_text()
@@ -89,4 +89,4 @@ def test_plain_papermill_runs_the_notebook_and_a_misspelt_parameter_stops_it(tmp
     assert status != 0 and "Did you mean 'seed'" in err and not (tmp_path / "store").exists()
     status, _, err = finish(start(*words, "-p", "seed", "1"))
     assert status == 0, err
-    assert (run_folder(plan("smoke", "angle,compass", 1), tmp_path / "store") / "report.html").exists()
+    assert (plan("smoke", "angle,compass", 1).folder(tmp_path / "store") / "report.html").exists()

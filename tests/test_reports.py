@@ -6,27 +6,23 @@ import shutil
 from dataclasses import replace
 from html import unescape
 
-import nbformat
 import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
-from processes import BIN, ROOT, finish, start
+from processes import BIN, ROOT, finish, run_cells, start
 
 from worldreps._plumbing.launch import find_notebook
 from worldreps._plumbing.text_tables import read_table
 from worldreps._runs.store import is_complete, is_shipped, start_afresh
 from worldreps._studies.pages import publish
-from worldreps._studies.papers import PAPERS
 from worldreps._studies.registry import STUDIES, open_results
 from worldreps._studies.rules import judge
 from worldreps.analysis import probe
 from worldreps.cities._claims import CLAIMS
-from worldreps.cities.views import turnable, web_page
 from worldreps.findings import Findings, finished
 from worldreps.finetuning import plan_finetuning
 from worldreps.job import plan
-from worldreps.panels import located
 from worldreps.pretrained import load
 from worldreps.pretraining import ask, pretrain
 from worldreps.report import write_report
@@ -49,12 +45,8 @@ def train_here(step):
     """Run a step's notebook with no kernel, as far as the cell that finishes its run."""
     for need in step.needs:
         train_here(need)
-    names = {}
-    for cell in nbformat.read(find_notebook(step.notebook), 4).cells:
-        if cell.cell_type == "code" and not cell.source.startswith("%") and not is_complete(step.folder):
-            exec(cell.source, names)
-            if "parameters" in cell.metadata.get("tags", ()):
-                names |= {**step.parameters, **({"parcel": step.parcel} if step.parcel else {})}
+    if not is_complete(step.folder):
+        run_cells(find_notebook(step.notebook), step.parameters, step.packed)
     assert is_complete(step.folder)
 
 
@@ -94,7 +86,7 @@ def test_the_committed_verdicts_and_pages_follow_from_the_committed_tables(tmp_p
         assert np.allclose(again.measured, saved.measured, rtol=1e-4, equal_nan=True)
     (tmp_path / "nbs").symlink_to(ROOT / "nbs")
     before = contents(reports, "*.md"), (reports / "claims.csv").read_bytes()
-    publish(reports, PAPERS)
+    publish(reports)
     assert (contents(reports, "*.md"), (reports / "claims.csv").read_bytes()) == before
 
 
@@ -102,7 +94,7 @@ def test_results_stored_in_format_1_open_and_keep_every_row(tmp_path):
     reports = shutil.copytree(ROOT / "tests/data/results-format-1", tmp_path / "reports")
     before, found = read_table(reports / "claims.csv"), Findings(reports / "boolean/laptop")
     assert len(found["z2"]) and "0.106 ✓" in found.verdicts("error-falls-with-tasks").data
-    publish(reports, PAPERS)
+    publish(reports)
     after = read_table(reports / "claims.csv")[list(before)]
     assert after.set_index("claim").sort_index().equals(before.set_index("claim").sort_index())
     assert after.published.isna().is_monotonic_increasing  # our own hypotheses come last
@@ -142,9 +134,10 @@ def test_the_shipped_models_are_under_25_mb():
 
 @pytest.mark.full
 def test_the_3d_page_works_offline_and_its_menu_changes_the_picture(chromium, tmp_path):
-    found = Findings("pretraining")
-    points = located(found["single_points"], found["cities"]).assign(name="</script><script>window.ran = 1</script>")
-    (tmp_path / "views.html").write_text(web_page(turnable(dict(list(points.groupby("tasks")))), "A map", ""), "utf-8")
+    folder = shutil.copytree(ROOT / "reports/pretraining/laptop", tmp_path / "results")
+    cities = read_table(folder / "cities.csv").assign(name="</script><script>window.ran = 1</script>")
+    cities.to_csv(folder / "cities.csv", index=False)
+    run_cells(find_notebook("figures/1_pretraining/09_three_dimensions"), {"study": folder, "out": tmp_path})
     tab, trouble = chromium.new_page(offline=True), []
     tab.set_default_timeout(120_000)
     tab.on("pageerror", lambda error: trouble.append(error))
@@ -157,7 +150,7 @@ def test_the_3d_page_works_offline_and_its_menu_changes_the_picture(chromium, tm
 
     before = coloured()
     tab.locator(".updatemenu-header").click()
-    tab.locator(".updatemenu-dropdown-button", has_text="inside").click()
+    tab.locator(".updatemenu-dropdown-button", has_text="on inside,").click()
     tab.locator(".updatemenu-dropdown-button").first.wait_for(state="detached")
     after = coloured()
     assert before.sum() > 500 and (before != after).sum() > 500

@@ -10,7 +10,6 @@ from processes import BIN, call, finish, start
 from test_training import arrays
 
 from worldreps._runs.stacking import OutOfTime, finetune_together
-from worldreps._runs.store import run_folder
 from worldreps.findings import Findings
 from worldreps.finetuning import finetune, plan_finetuning
 from worldreps.store import Run
@@ -33,7 +32,7 @@ def test_a_stack_equals_its_members_trained_alone(smoke_run, tmp_path, device):
     finetune_together(jobs, smoke_run, tmp_path / "stacked")
     for each, job in zip(tasks, jobs):
         stacked, alone = (
-            Run(run_folder(job, tmp_path / "stacked")),
+            Run(job.folder(tmp_path / "stacked")),
             finetune(plan_finetuning(smoke_run, each, 0, settings)),
         )
         assert arrays(stacked.folder).keys() == arrays(alone.folder).keys() and set(stacked.curves) == set(alone.curves)
@@ -53,7 +52,7 @@ def test_a_stack_that_runs_out_of_time_resumes_to_the_same_end(smoke_run, tmp_pa
         finetune_together(jobs, smoke_run, tmp_path / "cut", time.monotonic())
     assert not list(tmp_path.glob("cut/*/complete"))
     finetune_together(jobs, smoke_run, tmp_path / "cut")
-    whole, cut = (Run(run_folder(jobs[1], tmp_path / name)) for name in ("whole", "cut"))
+    whole, cut = (Run(jobs[1].folder(tmp_path / name)) for name in ("whole", "cut"))
     assert arrays(cut.folder) == arrays(whole.folder) and cut.metrics["final_loss"] == whole.metrics["final_loss"]
 
 

@@ -18,7 +18,7 @@ from worldreps.intervention import answers_if_moved, patch
 from worldreps.job import plan
 from worldreps.pretraining import ask, pretrain
 from worldreps.report import write_report
-from worldreps.task._surveys import SURVEYS
+from worldreps.task import SURVEYS
 from worldreps.tokens import BOS, EOS, PAD, UNKNOWN, make_tokenizer
 from worldreps.world import Plane
 

@@ -19,9 +19,8 @@ from worldreps._plumbing.workers import Hardware, connect, default_workers, hard
 from worldreps._runs.store import is_complete
 from worldreps._studies.registry import open_results
 from worldreps._studies.running import run_steps
-from worldreps._studies.steps import Step
+from worldreps._studies.steps import Step, step_for
 from worldreps._studies.sweeping import carry_through, dry_run
-from worldreps.cities._steps import pretraining_step
 from worldreps.errors import RunFailed
 from worldreps.job import plan
 from worldreps.pretraining import pretrain
@@ -132,7 +131,7 @@ def test_a_dry_run_lists_what_is_done_and_makes_nothing(tmp_path):
 @pytest.mark.full
 def test_a_worker_killed_in_mid_run_loses_nothing_even_in_a_forced_sweep(cluster, tmp_path):
     (address, workers), job = cluster, plan("smoke", "angle", settings="steps=900 checkpoints=6")
-    step = pretraining_step(job)
+    step = step_for(job)
     with ThreadPoolExecutor() as background:
         failures = background.submit(run_steps, [step], 0, address, force=True, threads=1)
         wait_for(lambda: (step.folder / "weights/00000300.safetensors").exists() or failures.done(), workers[0])

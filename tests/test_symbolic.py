@@ -7,7 +7,6 @@ import pytest
 import torch
 from processes import ROOT
 
-from worldreps._runs.store import run_folder
 from worldreps._studies.registry import open_all
 from worldreps.errors import InputError
 from worldreps.integers.world import INTEGERS
@@ -100,7 +99,7 @@ def test_a_run_with_dropout_resumes_exactly(tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(runs, "accuracy", stop)
         pretrain(job, progress=False)
-    assert (run_folder(job) / "resume.safetensors").exists()
+    assert (job.folder() / "resume.safetensors").exists()
     resumed, whole = (pretrain(job, store, progress=False).model().state_dict() for store in (None, tmp_path / "b"))
     assert all(torch.equal(resumed[name], whole[name]) for name in whole)
 

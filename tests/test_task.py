@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from shapely import LinearRing, LineString, MultiPoint, Point, Polygon
 
+from worldreps.data import Questions
 from worldreps.task import TASKS
 
 mpmath.mp.dps = 50
@@ -112,5 +113,5 @@ def test_a_reply_that_does_not_parse_scores_the_worst(reply):
 def test_scores_and_guesses():
     assert TASKS["angle"].score(["010", "30"], [12, 20]) == 6
     assert TASKS["compass"].score(["N", "NE", "E", "E"], [0, 0, 2, 2]) == 0.75
-    assert TASKS["angle"].guess(np.array([1, 2, 170])) == "2"
-    assert TASKS["compass"].guess(np.array([0, 6, 6, 7])) == "W"
+    for task, answers, guess in ("angle", [1, 2, 170], "2"), ("compass", [0, 6, 6, 7], "W"), ("compass", [7, 2], "E"):
+        assert Questions(None, TASKS[task], None, np.array(answers)).guess() == guess

@@ -13,7 +13,6 @@ import torch
 from processes import ROOT
 
 from worldreps._runs import store as _store
-from worldreps._runs.store import run_folder
 from worldreps.config import BaseRecipe
 from worldreps.errors import InputError, TrainingDiverged
 from worldreps.job import plan
@@ -65,7 +64,7 @@ def test_a_resumed_run_ends_bit_for_bit_where_an_uninterrupted_one_does(tmp_path
     whole = pretrain(job, tmp_path / "whole")
     interrupt(job, tmp_path / "cut", monkeypatch, at)
     with pytest.raises(InputError, match="not a finished run"):  # the authors once analysed an unfinished checkpoint
-        Run(run_folder(job, tmp_path / "cut"))
+        Run(job.folder(tmp_path / "cut"))
 
     taken, step = [], Stepper.__call__
     monkeypatch.setattr(Stepper, "__call__", lambda self, n, batch: taken.append(n) or step(self, n, batch))
@@ -137,7 +136,7 @@ def test_a_forced_run_keeps_the_old_one_until_it_has_finished(tmp_path, monkeypa
 @pytest.mark.parametrize("name", ["resume.safetensors", "weights/00000008.safetensors"])
 def test_a_damaged_checkpoint_is_named(tmp_path, monkeypatch, name):
     interrupt(quick(), tmp_path, monkeypatch, 16)
-    (run_folder(quick(), tmp_path) / name).write_bytes(b"half")
+    (quick().folder(tmp_path) / name).write_bytes(b"half")
     with pytest.raises(InputError, match=f"{name} is damaged"):
         pretrain(quick(), tmp_path)
 
@@ -154,7 +153,7 @@ def test_a_loss_that_turns_nan_stops_the_run(compiled):
     job = quick(lr=1e12, compile=compiled)
     with pytest.raises(TrainingDiverged, match="NaN or infinite by step 8"):
         pretrain(job)
-    assert not _store.is_complete(run_folder(job))
+    assert not _store.is_complete(job.folder())
 
 
 def test_an_untrained_model_scores_badly(smoke_run):

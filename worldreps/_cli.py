@@ -12,7 +12,7 @@ import os
 import sys
 import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -56,31 +56,29 @@ def _settings(
     return [*(changes or []), *context.args]
 
 # %% ../nbs/api/9_appendix/17_commands.ipynb #fd4f974c
-def _run_companion(
-    world: str,
-    preset: str,
-    tasks: str,
-    seed: int,
-    settings: list[str],
-    out: Path | None,
-    runs: Path | None,
-    force: bool,
-) -> None:
+def _train(job: Any, runs: Path | None, force: bool, **more: str) -> bool:
+    """Run a job's notebook, unless its run is in the store already. Whether it had to."""
     from worldreps._plumbing.launch import execute, find_notebook
-    from worldreps._runs.store import is_complete, reuse, run_folder
-    from worldreps._studies.companions import plan_companion, write_companion_report
-    from worldreps.report import report_folder
+    from worldreps._runs.store import is_complete, reuse, say, turn
+    from worldreps._studies.steps import step_for
 
-    job = plan_companion(world, preset, tasks, seed, settings)
-    out = report_folder(out, folder := run_folder(job, runs))
-    if force or not is_complete(folder):
-        parameters = {**job.parameters, "runs": str(folder.parent), "force": force}
-        execute(find_notebook(f"experiments/{job.notebook}"), parameters, folder / "notebook.ipynb", _threads())
-    else:
-        reuse(folder)
-    print(f"{write_companion_report(folder, world, out)}\nRun:    {folder}\nReport: {out / 'report.html'}")
+    step = step_for(job, runs)
+    folder, kept = step.folder, step.folder / "notebook.ipynb"
 
+    def found() -> bool:
+        return not force and is_complete(folder) and (kept.exists() or not os.access(folder, os.W_OK))
 
+    if not found():  # which needs no lock, and so works in a store that we may only read
+        with turn(folder, "command"):  # so that the notebook kept with a run is the one that trained it
+            if not found():
+                say(f"Starting {job.name}: {job.config.steps:,} steps.")
+                parameters = {**step.parameters, "force": force, **more}
+                execute(find_notebook(str(step.notebook)), parameters, kept, _threads(), packed=step.packed)
+                return True
+    reuse(folder)
+    return False
+
+# %% ../nbs/api/9_appendix/17_commands.ipynb #ce678b0d
 @app.command(context_settings=_MORE)
 def run(
     context: typer.Context,
@@ -97,44 +95,33 @@ def run(
     force: Annotated[bool, typer.Option("--force", help="Train again, even if the run is in the store.")] = False,
 ) -> None:
     """Train one model and write its report."""
-    from worldreps._plumbing.launch import execute, find_notebook
-    from worldreps._runs.store import is_complete, reuse, run_folder, say, turn
-    from worldreps.cities._steps import pretraining_step
+    from worldreps._runs.store import say
     from worldreps.config import PRESETS
     from worldreps.job import plan
     from worldreps.report import report_folder, write_report
-    from worldreps.store import Run
 
     settings = _settings(changes, context)
     if world in _COMPANIONS and not columns:
-        return _run_companion(world, preset or "laptop", tasks, seed, settings, out, runs, force)
-    job = plan(preset := preset or "demo", tasks, seed, settings, world, columns)
-    if job.config.device == "cuda":
-        from worldreps.training import choose_device
+        from worldreps._studies.companions import plan_companion, write_companion_report
 
-        choose_device(job.config)
-    folder = run_folder(job, runs)
-    out, notebook = report_folder(out, folder), folder / "notebook.ipynb"
+        other = plan_companion(world, preset or "laptop", tasks, seed, settings)
+        out = report_folder(out, folder := other.folder(runs))
+        _train(other, runs, force)
+        print(write_companion_report(other.open(folder), world, out))
+    else:
+        job = plan(preset := preset or "demo", tasks, seed, settings, world, columns)
+        if job.config.device == "cuda":
+            from worldreps.training import choose_device
 
-    def reused() -> bool:
-        if force or not (is_complete(folder) and (notebook.exists() or not os.access(folder, os.W_OK))):
-            return False
-        reuse(folder)
-        write_report(Run(folder), out)
-        return True
-
-    if not reused():  # which needs no lock, and so works in a store that we may only read
-        with turn(folder, "command"):  # so that the notebook kept with a run is the one that trained it
-            if not reused():
-                say(f"Starting {job.name}: {len(job.world):,} {job.world.nouns[1]}, {job.config.steps:,} steps.")
-                step = pretraining_step(job, runs)
-                parameters = {**step.parameters, "force": force, "out": str(out)}
-                execute(find_notebook("experiments/pretrain"), parameters, notebook, _threads(), parcel=step.parcel)
-    metrics = Run(folder).metrics
-    print(f"Held-out probe R² {metrics['probe_r2']:z.3f} (untrained {metrics['probe_r2_untrained']:z.3f})")
-    if metrics["probe_r2"] < 0.5 and preset != "smoke" and len(job.world) > (usual := PRESETS[preset].cities):
-        other = ", or --preset demo, which gives each city a token" * (job.config.text != "city")
-        say(f"{preset} was made for {usual:,} cities, and this world has {len(job.world):,}. Try more steps{other}.")
+            choose_device(job.config)
+        out = report_folder(out, folder := job.folder(runs))
+        if not _train(job, runs, force, out=str(out)):  # the notebook writes the report itself
+            write_report(job.open(folder), out)
+        metrics = job.open(folder).metrics
+        print(f"Held-out probe R² {metrics['probe_r2']:z.3f} (untrained {metrics['probe_r2_untrained']:z.3f})")
+        if metrics["probe_r2"] < 0.5 and preset != "smoke" and len(job.world) > (usual := PRESETS[preset].cities):
+            demo = ", or --preset demo, which gives each city a token" * (job.config.text != "city")
+            say(f"{preset} was made for {usual:,} cities, and this world has {len(job.world):,}. Try more steps{demo}.")
     print(f"Run:    {folder}\nReport: {out / 'report.html'}")
 
 # %% ../nbs/api/9_appendix/17_commands.ipynb #ae675374
@@ -166,25 +153,10 @@ def sweep(
     from worldreps import study as studies
 
     settings = _settings(changes, context, "Name one study, and write seeds as --seeds 0,1,2.")
-    studies.sweep(
-        study,
-        preset,
-        seeds,
-        settings,
-        tasks=tasks or (),
-        vary={
-            name: values.split(",") if values else []
-            for name, _, values in (each.partition("=") for each in vary or ())
-        },
-        workers=workers,
-        scheduler=scheduler,
-        runs=runs,
-        reports=reports,
-        dry_run=dry_run,
-        force=force,
-        redraw=redraw,
-        pdf=pdf,
-    )
+    grid = {name: values.split(",") if values else [] for name, _, values in (v.partition("=") for v in vary or ())}
+    where: dict[str, Any] = dict(workers=workers, scheduler=scheduler, runs=runs, reports=reports)
+    how: dict[str, Any] = dict(dry_run=dry_run, force=force, redraw=redraw, pdf=pdf)
+    studies.sweep(study, preset, seeds, settings, tasks=tasks or (), vary=grid, **where, **how)
 
 # %% ../nbs/api/9_appendix/17_commands.ipynb #9b151262
 @app.command(context_settings=_MORE)

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -28,7 +28,11 @@ class Questions:
     task: Task
     cities: np.ndarray  # (questions, largest size) rows of the world, and -1 past the end of a shorter question
     answers: np.ndarray  # a number or a label's index for each, or else a list of cities, written as above
-    options: np.ndarray | None = None  # (questions, options), for a survey
+    options: Any = None  # (questions, options): a survey's radius, say
+
+    def __post_init__(self) -> None:
+        if self.options is None:
+            vars(self).update(options=np.empty((len(self), 0), np.int64))
 
     def __len__(self) -> int:
         return len(self.answers)
@@ -42,14 +46,10 @@ class Questions:
 
     def subset(self, rows: np.ndarray | slice) -> "Questions":
         """Some of the questions."""
-        options = None if self.options is None else self.options[rows]
-        return replace(self, cities=self.cities[rows], answers=self.answers[rows], options=options)
+        return replace(self, cities=self.cities[rows], answers=self.answers[rows], options=self.options[rows])
 
     def _labels(self, lists: np.ndarray) -> list[list[str]]:
         return [[self.world.label(city) for city in row if city >= 0] for row in lists.tolist()]
-
-    def _options(self) -> list[list[int]]:
-        return [[]] * len(self) if self.options is None else self.options.tolist()
 
     def replies(self) -> list[str]:
         """The text of a right reply to each."""
@@ -59,12 +59,15 @@ class Questions:
 
     def lines(self) -> list[str]:
         """The paper's text, a line for each question."""
-        asked = map(self.task.question, self._labels(self.cities), self._options())
+        asked = map(self.task.question, self._labels(self.cities), self.options.tolist())
         return [question + reply for question, reply in zip(asked, self.replies())]
 
     def guess(self) -> str:
-        """The best reply for one who ignores the question."""
-        return Counter(self.replies()).most_common(1)[0][0] if self.task.listed else self.task.guess(self.answers)
+        """The best reply for one who ignores the question: the median, or else the commonest."""
+        if not self.task.is_accuracy:
+            return str(int(np.median(self.answers)))
+        counts = Counter(self.replies())
+        return max(self.task.labels or counts, key=counts.__getitem__)
 
     def score(self, replies: Sequence[str]) -> float:
         """The accuracy or the mean absolute error of a reply to each."""
@@ -72,7 +75,7 @@ class Questions:
         if not (task.listed and len(self)):
             return task.score(replies, self.answers)
         rows, right = {self.world.label(row): row for row in range(len(self.world))}, 0
-        for reply, cities, options, answer in zip(replies, self.cities, self._options(), self.answers, strict=True):
+        for reply, cities, options, answer in zip(replies, self.cities, self.options, self.answers, strict=True):
             named = [rows.get(label, -1) for label in reply.split(",")]
             right += task.accepts(self.world, cities, options, named, answer[answer >= 0].tolist())
         return right / len(self)
@@ -155,14 +158,7 @@ def _shares(n: int, parts: int, rng: np.random.Generator) -> np.ndarray:
 
 
 def _sift(
-    world: World,
-    task: Task,
-    n: int,
-    size: int,
-    split: Split,
-    propose: Callable[[int, int], np.ndarray],
-    rng: np.random.Generator,
-    among: int,
+    world: World, task: Task, n: int, size: int, split: Split, propose: Callable, rng: np.random.Generator, among: int
 ) -> np.ndarray:
     """`n` acceptable rows of `size` cities, in no random order."""
     quota = _shares(n, len(task.labels) if task.balanced else 1, rng)
@@ -184,25 +180,6 @@ def _sift(
             missing[label] -= len(kept[-1])
         tried += count
     return np.concatenate(kept)
-
-# %% ../nbs/api/2_task/6_questions.ipynb #408ee7f0
-def _posed(
-    world: World, task: Task, n: int, choose: Callable[[int], np.ndarray], rng: np.random.Generator
-) -> list[np.ndarray]:
-    """The cities, options and answers of `n` questions that have one."""
-    kept, found, tried = list[list[np.ndarray]](), 0, 0
-    while found < n or not kept:
-        if tried > 5000 and not found:
-            raise InputError(
-                f"These {len(world)} cities give no {task.name} question that has an answer. They are too few, or too "
-                "far apart or close together: add more, or leave out that task."
-            )
-        cities = choose(min(int(1.2 * (n - found) * (tried + 1) / (found + 1)) + 8, 20_000))
-        options, answers = task.pose(world, cities, rng)
-        possible = answers.reshape(len(cities), -1)[:, 0] >= 0
-        kept.append([part[possible] for part in (cities, options, answers)])
-        found, tried = found + possible.sum(), tried + len(cities)
-    return [np.concatenate(parts)[:n] for parts in zip(*kept)]
 
 # %% ../nbs/api/2_task/6_questions.ipynb #9ac3f593
 def draw(
@@ -237,14 +214,10 @@ def draw(
         return _sift(world, task, count, size, split, propose, rng, len(part))
 
     cities, answers = np.full((n, max(task.sizes)), -1), np.empty((n, task.listed) if task.listed else n, np.int64)
-    options = np.empty((n, len(task.options)), np.int64)
+    options = np.empty((n, len(task.ranges)), np.int64)
     places = np.split(rng.permutation(n), np.cumsum(_shares(n, len(task.sizes), rng))[:-1])
     for size, at in zip(task.sizes, places):
-        if task.options:
-            cities[at, :size], options[at], answers[at] = _posed(world, task, len(at), partial(choose, size), rng)
-        else:
-            cities[at, :size] = chosen = choose(size, len(at))
-            answers[at] = task.answer(world, chosen)
+        cities[at, :size], options[at], answers[at] = task.fill(world, len(at), partial(choose, size), rng)
     return Questions(world, task, cities, answers, options)
 
 # %% ../nbs/api/2_task/6_questions.ipynb #ddc2cbf4
@@ -254,7 +227,7 @@ _MOST_PAIRED = 7_000
 def all_pairs(world: World, task: Task, split: Split = "train") -> Questions:
     """Every question about two cities, both ways round, once each."""
     check_name("split", split, ["train", "test", "any"])
-    if 2 not in task.sizes or task.options:
+    if 2 not in task.sizes or task.ranges:
         raise InputError(f"{task.name} does not ask about pairs of cities alone. Use `draw` for it.")
     if len(world) > _MOST_PAIRED:
         raise InputError(f"All pairs can be listed for at most {_MOST_PAIRED:,} cities. Use `draw`, or a subset.")

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['COLOURS', 'TASK_COLOURS', 'CONTROL', 'colours_of', 'page', 'lettered', 'legend', 'tidy', 'render', 'by_seed', 'lines',
-           'dots', 'published_marks', 'curves', 'log_axis', 'heat_map', 'located', 'views']
+           'dots', 'published_marks', 'curves', 'log_axis', 'heat_map', 'located', 'draw_question', 'views']
 
 # %% ../nbs/api/5_analysis/5_panels.ipynb #c9ac2044
 import io
@@ -23,7 +23,7 @@ from matplotlib.image import AxesImage
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogFormatter, MaxNLocator, NullFormatter
 
 from .maps import plot_points
-from .task import TASKS
+from .task import TASKS, Task
 
 # %% ../nbs/api/5_analysis/5_panels.ipynb #48014160
 COLOURS = "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#332288"
@@ -173,6 +173,18 @@ def located(points: pd.DataFrame, cities: pd.DataFrame) -> pd.DataFrame:
     """A table of points, with each city's name, region and true place."""
     truth = cities[["id", "name", "region", "x", "y"]].rename(columns={"x": "true_x", "y": "true_y"})
     return points.merge(truth, on="id")
+
+
+def draw_question(ax: Axes, task: Task, points: np.ndarray, names: Sequence[str] = "abcdef") -> None:
+    """One question, given as points of shape (cities, 2), with its answer for a title."""
+    for stroke in task.strokes(points):
+        ax.plot(*stroke.T, color=COLOURS[0], linewidth=1.5)
+    ax.scatter(points[:, 0], points[:, 1], color="black", s=16, zorder=3)
+    for name, point in zip(names, points):
+        ax.annotate(name, point, xytext=(4, 4), textcoords="offset points", parse_math=False)
+    ax.set_title(f"{task.name} = {task.spell(int(task.rule(points[None])[0]))}")
+    (x, y), reach = (points.min(0) + points.max(0)) / 2, 0.7 * max(np.ptp(points, axis=0).max(), 1)
+    ax.set(xlim=(x - reach, x + reach), ylim=(y - reach, y + reach), aspect="equal")
 
 
 def views(axes: Sequence[Axes], points: pd.DataFrame, title: str) -> None:

@@ -94,10 +94,10 @@ def _their_tokenizer(run: Run) -> Any:
     from transformers import Qwen2Tokenizer
 
     ours, special = run.tokenizer, {f"{name}_token": f"<{name}>" for name in ("pad", "unk", "bos", "eos")}
-    theirs = Qwen2Tokenizer(dict(ours._index), [], add_bos_token=True, padding_side="left", **special)
+    theirs = Qwen2Tokenizer(dict(ours.index), [], add_bos_token=True, padding_side="left", **special)
     theirs.add_tokens([word for word in ours.vocabulary[EOS + 1 :] if len(word) > 1])
     for question in run.examples.question:
-        if theirs(question).input_ids != [BOS, *ours._spell(question)]:
+        if theirs(question).input_ids != [BOS, *ours.spell(question)]:
             raise InputError(
                 f"Qwen2's tokenizer would misread {question}. Give your task a longer name and labels, and train again."
             )
@@ -119,7 +119,7 @@ greedily, with `max_new_tokens` as below: an answer need not end with `<eos>`.
 
 def _write(run: Run, step: int | None, folder: Path) -> None:
     model, world, names = run.model(step), run.world, run.metrics["baselines"]
-    lengths = {name: run.tokenizer._longest_answer(world, run.task(name)) for name in names}
+    lengths = {name: run.tokenizer.longest_answer(world, run.task(name)) for name in names}
     twin, unwritten = to_qwen2(model), range(model.head.out_features, model.shape.vocabulary)
     for config in twin.config, twin.generation_config:
         config.use_cache, config.pad_token_id, config.bos_token_id, config.eos_token_id = True, PAD, BOS, EOS

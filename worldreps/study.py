@@ -9,10 +9,10 @@ __all__ = ['Study', 'draw_folder', 'sweep']
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import combinations, cycle, product
+from itertools import combinations, cycle, permutations, product
 from math import prod
 from pathlib import Path
 from typing import Any, cast
@@ -27,16 +27,16 @@ from ._plumbing.user_code import find
 from ._runs.store import making
 from ._studies.ledger import enter
 from ._studies.pages import write_folder_page
-from ._studies.papers import PAPERS
 from ._studies.registry import STUDIES, open_all, open_results, parse_seeds
 from ._studies.results import Results, StudyPlan
-from ._studies.steps import Step
+from ._studies.steps import Step, step_for
 from ._studies.sweeping import carry_through, draw, write_up
+from ._studies.tables import Rows, every_run, of_each
 from .analysis import cka
 from .cities import _any_world
 from .cities._atlantis_study import on_island, usual_tuning
-from .cities._steps import city_settings, pretraining_step
-from .cities._tables import identify, label, score_rows
+from .cities._steps import city_settings
+from .cities._tables import label, score_rows, tasks_and_seed
 from .config import Settings, get_config, parse_settings, split_settings
 from .errors import InputError, RunFailed, counted
 from .findings import Findings
@@ -66,14 +66,9 @@ class Study:
     teach: Tasks = ()
 
     def __post_init__(self) -> None:
-        if (
-            not re.fullmatch(r"\w[\w-]{0,59}", self.name)
-            or (name := self.name.lower()) in STUDIES
-            or name in ("all", "benchmarks")
-        ):
-            raise InputError(
-                f"A study cannot be called {self.name!r}. Use letters, digits and -, and no built-in name."
-            )
+        taken = (name := self.name.lower()) in STUDIES or name in ("all", "benchmarks")
+        if taken or not re.fullmatch(r"\w[\w-]{0,59}", name):
+            raise InputError(f"A study cannot be called {name!r}. Use letters, digits and -, and no built-in name.")
         listed = isinstance(self.combinations, Iterable) and not isinstance(self.combinations, str)
         object.__setattr__(self, "combinations", tuple(self.combinations) if listed else ())
         if not self.combinations:
@@ -97,15 +92,9 @@ class Study:
         if both := sorted(parse_settings(settings).keys() & self.vary.keys()):
             raise InputError(f"{both[0]} is both set and varied. Choose one.")
         changes, later = split_settings(parse_settings(self.settings) | parse_settings(settings))
-        jobs = [
-            plan(preset, tasks, seed, changes | point, self.world)
-            for point in self._points()
-            for tasks in self.combinations
-        ]
-        names = [
-            label([t.name for t in job.tasks]) + "".join(f" {n}={getattr(job.config, n)}" for n in self.vary)
-            for job in jobs
-        ]
+        points = product(self._points(), self.combinations)
+        jobs = [plan(preset, tasks, seed, changes | point, self.world) for point, tasks in points]
+        names = [label(job.names) + "".join(f" {n}={getattr(job.config, n)}" for n in self.vary) for job in jobs]
         if twice := [name for name in names if names.count(name) > 1]:
             raise InputError(f"The study {self.name} lists {twice[0]} twice. Remove one, or rename its task.")
         if len({job.name for job in jobs}) < len(jobs):
@@ -114,12 +103,12 @@ class Study:
             taught = get_tasks(self.teach, jobs[0].world)
             parent = plan(preset, [*taught, *(task for job in jobs for task in job.tasks)], seed, changes, self.world)
             usual_tuning(parent, later)
-            steps = [pretraining_step(job, runs) for job in {job.name: job for job in [*jobs, parent]}.values()]
+            steps = [step_for(job, runs) for job in {job.name: job for job in [*jobs, parent]}.values()]
             combined = [*combinations(taught, 1), *combinations(taught, 2)]
             return steps + [on_island(parent, later, runs, tasks) for tasks in combined]
         if later:
             raise InputError(f"The study {self.name} has nothing to `teach`. Leave out the settings of fine-tuning.")
-        return [pretraining_step(job, runs) for job in jobs]
+        return [step_for(job, runs) for job in jobs]
 
     def _plan(self, called: str = "") -> StudyPlan:
         def settings(preset: str, changes: Settings) -> dict[str, Any]:
@@ -129,25 +118,22 @@ class Study:
         return StudyPlan(self.name, "A study of your own.", self._steps, settings, **cast(Any, usual))
 
 # %% ../nbs/api/8_papers/9_own_study.ipynb #e81ac5ae
-def _varied(run: Run, names: Iterable[str]) -> dict[str, Any]:
-    return {name: getattr(run.config, name) for name in names}
+def _model(run: Run) -> Rows:
+    probes = {name: run.metrics[name] for name in ("probe_r2", "probe_r2_untrained")}
+    return [probes | {"run": run.folder.name} | making(run)]
 
 
-def _models(runs: list[Run], varied: Sequence[str] = ()) -> pd.DataFrame:
-    probes = ({name: run.metrics[name] for name in ("probe_r2", "probe_r2_untrained")} for run in runs)
-    return pd.DataFrame(
-        identify(run) | _varied(run, varied) | r2 | {"run": run.folder.name} | making(run)
-        for run, r2 in zip(runs, probes)
-    )
+def _tables(steps: list[Step], varied: Sequence[str]) -> dict[str, pd.DataFrame]:
+    """The models, their scores, and the CKA between every two that have the same settings."""
 
+    def labels(step: Step) -> dict[str, Any]:
+        return tasks_and_seed(step) | {name: getattr(step.job.config, name) for name in varied}
 
-def _likeness(runs: list[Run], varied: Sequence[str] = ()) -> pd.DataFrame:
-    """CKA between every two models that have the same settings."""
-    states, rows = [(run.representations(), run.representations(0)) for run in runs], []
-    for (run, ours), (other, theirs) in product(zip(runs, states), repeat=2):
-        if run is not other and (point := _varied(run, varied)) == _varied(other, varied):
-            rows.append([*identify(run).values(), *point.values(), *identify(other).values(), *map(cka, ours, theirs)])
-    return pd.DataFrame(rows, columns=["tasks", "seed", *varied, "other_tasks", "other_seed", "cka", "cka_untrained"])
+    states = [([*labels(step).values()], [*map(step.run.representations, (None, 0))]) for step in steps]
+    rows = [[*a, *b[:2], *map(cka, x, y)] for (a, x), (b, y) in permutations(states, 2) if a[2:] == b[2:]]
+    alike = pd.DataFrame(rows, columns=["tasks", "seed", *varied, "other_tasks", "other_seed", "cka", "cka_untrained"])
+    models, scores = (of_each("", every_run, each, labels).reduce(steps) for each in (_model, score_rows))
+    return {"models": models, "scores": scores, "cka": alike}
 
 # %% ../nbs/api/8_papers/9_own_study.ipynb #372aecce
 def _overview(models: pd.DataFrame, likeness: pd.DataFrame, shown: list[Run]) -> Figure:
@@ -166,9 +152,8 @@ def _overview(models: pd.DataFrame, likeness: pd.DataFrame, shown: list[Run]) ->
     r2.legend(frameon=False, fontsize=8)
     for place, run in enumerate(shown, 1):
         title, world = f"{label(run.tasks)}, seed {run.record['seed']}", run.probed
-        plot_points(
-            bottom.add_subplot(rows, 3, place), run.decoded(), world.regions, title, axis_labels(world), world.latent
-        )
+        ax = bottom.add_subplot(rows, 3, place)
+        plot_points(ax, run.decoded(), world.regions, title, axis_labels(world), world.latent)
     add_legend(figure, world.regions)
     return figure
 
@@ -200,10 +185,8 @@ def _against_settings(models: pd.DataFrame, scores: pd.DataFrame, varied: Sequen
 # %% ../nbs/api/8_papers/9_own_study.ipynb #13e4a047
 def _as_in_the_paper(results: Results, drawing: str) -> list[str]:
     """The tables and figures of the paper that a study has the runs for. Those of its earlier designs go."""
-    for name in [
-        *(f"{table.name}.csv" for table in _any_world.TABLES),
-        *(f"{name}.{kind}" for name in _any_world.PICTURES for kind in ("png", "pdf")),
-    ]:
+    pictures = (f"{name}.{kind}" for name in _any_world.PICTURES for kind in ("png", "pdf"))
+    for name in *pictures, *(f"{table.name}.csv" for table in _any_world.TABLES):
         (results.folder / name).unlink(missing_ok=True)
     for table in _any_world.TABLES:
         results.table(table)
@@ -233,10 +216,9 @@ def _report(results: Results, drawing: str, varied: Sequence[str]) -> list[str]:
     """Write a user's study's tables and figure, or say why not."""
     if missing := [step.folder.name for step in results.steps if not step.done]:
         return [f"{results.study.name}: its tables wait for {counted(len(missing), 'run')}, such as {missing[0]}."]
-    runs = [Run(step.folder) for step in results.steps if not step.needs]
-    models, likeness = results.keep("models", _models(runs, varied)), results.keep("cka", _likeness(runs, varied))
-    scores = results.keep("scores", pd.concat(score_rows([run]).assign(**_varied(run, varied)) for run in runs))
-    first_seed = [run for run in runs if run.record["seed"] == results.seeds[0]]
+    steps = [step for step in results.steps if not step.needs]
+    models, scores, likeness = (results.keep(*each) for each in _tables(steps, varied).items())
+    first_seed = [step.run for step in steps if step.seed == results.seeds[0]]
     signature = f"{results.command} ({results.code})" if results.code else results.command
     figure = _against_settings(models, scores, varied) if varied else _overview(models, likeness, first_seed[:12])
     for kind, content in render(figure, signature, results.pdf).items():
@@ -286,14 +268,12 @@ def sweep(
         mine = replace(study, combinations=tasks or study.combinations, vary=vary or study.vary)
         flags += [word for name in vary or () for word in ("--vary", f"{name}={','.join(map(str, mine.vary[name]))}")]
         opened = [replace(open_results(mine._plan(called), *options), flags=tuple(flags))]
-        finish = partial(_report, varied=list(mine.vary))
+        finish: Callable = partial(_report, varied=list(mine.vary))
     elif vary:
-        raise InputError(
-            "A built-in study has a fixed design. To vary a setting, name a new study and give its --tasks."
-        )
+        raise InputError("A built-in study is fixed. To vary a setting, name a new study and give its --tasks.")
     else:
         opened = open_all(*options) if study == "all" else [open_results(study, *options)]
-        finish = partial(write_up, papers=PAPERS)
+        finish = write_up
     own = isinstance(study, Study)
     carry_through(opened, finish, workers, scheduler, dry_run, force, redraw)
     if dry_run:

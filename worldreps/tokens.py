@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 from typing import Literal
 
 import numpy as np
@@ -19,110 +20,131 @@ from .errors import InputError, check_name
 from .task import TASKS, Task
 from .world import World
 
-# %% ../nbs/api/2_task/7_tokens.ipynb #a966832d
+# %% ../nbs/api/2_task/7_tokens.ipynb #9913ab93
 Form = Literal["paper", "compact", "city"]
 PAD, UNKNOWN, BOS, EOS = range(4)
+
+
+def _joined(n: int, *parts: list[int] | np.ndarray) -> np.ndarray:
+    """Parts side by side, with all the padding last. A list is repeated in each of the `n` rows."""
+    tokens = np.hstack([np.broadcast_to(np.asarray(part, np.int64), (n, np.shape(part)[-1])) for part in parts])
+    closed, used = np.full_like(tokens, PAD), tokens != PAD
+    closed[np.arange(tokens.shape[1]) < used.sum(1, keepdims=True)] = tokens[used]
+    return closed
+
+
+def _numbers(values: np.ndarray, width: int, leading_zeros: bool, zero: int) -> np.ndarray:
+    """Numbers of at most `width` digits as tokens, of which `zero` is the first."""
+    if ((values < 0) | (values >= 10**width)).any():
+        raise InputError(f"A task's answers must be whole numbers from 0 to {10**width - 1}. Raise its `worst`.")
+    powers = 10 ** np.arange(width - 1, -1, -1)
+    written = leading_zeros | (np.maximum(values, 1)[:, None] >= powers)
+    return np.where(written, zero + values[:, None] // powers % 10, PAD)
+
+# %% ../nbs/api/2_task/7_tokens.ipynb #d09f2a9c
 _PIECES = re.compile(r"c_\d+|\)=|[A-Za-z][\w-]*[(=]?|.")  # a city, the closing, a word, or a digit or mark
 
 
 @dataclass(frozen=True, repr=False)
-class Tokenizer:
-    """Writes questions as tokens and reads replies. Make one with `make_tokenizer`."""
-
+class _Vocabulary:
     form: Form
     vocabulary: tuple[str, ...]
-    pad_answers: bool = False
-
-    def __repr__(self) -> str:
-        return f"Tokenizer({self.form!r}, {len(self.vocabulary):,} tokens, pad_answers={self.pad_answers})"
 
     @cached_property
-    def _index(self) -> dict[str, int]:
+    def index(self) -> dict[str, int]:
+        """The token of each word."""
         return {text: token for token, text in enumerate(self.vocabulary)}
 
     @cached_property
     def _city_tokens(self) -> np.ndarray:
-        return _city_tokens(self.vocabulary)
+        """A table from ID to token. Its last entry stands for every larger ID."""
+        found = {int(text[2:]): token for text, token in self.index.items() if text.startswith("c_")}
+        table = np.full(max(found) + 2, UNKNOWN)
+        table[list(found)] = list(found.values())
+        return table
 
     def _word(self, text: str) -> list[int]:
-        return [self._index.get(piece, UNKNOWN) for piece in (text if self.form == "paper" else [text])]
+        return [self.index.get(piece, UNKNOWN) for piece in (text if self.form == "paper" else [text])]
 
-    def _cities(self, ids: np.ndarray, digits: int) -> np.ndarray:
-        if self.form != "city":
-            return self._index["0"] + _digits(ids, digits)
-        tokens = self._city_tokens.take(ids, mode="clip")
-        if (tokens == UNKNOWN).any():
-            raise InputError(f"There is no token for city {ids[tokens == UNKNOWN][0]}. Use the tokenizer's own world.")
-        return tokens[:, None]
-
-    def _is_ended(self, task: Task) -> bool:
-        return self.form == "paper" or bool(task.listed) or not (task.labels or self.pad_answers)
-
-    def _spell(self, text: str) -> list[int]:
-        """Any text in the paper's notation."""
+    def spell(self, text: str) -> list[int]:
+        """The tokens of any text in the paper's notation."""
         if self.form == "paper":
             return self._word(text)
         pieces: list[str] = []
         for piece in _PIECES.findall(text):
             pieces += piece[2:] if self.form == "compact" and piece.startswith("c_") else [piece.removeprefix(")")]
-        if unknown := set(pieces) - self._index.keys():
+        if unknown := set(pieces) - self.index.keys():
             raise InputError(f"There is no token for {min(unknown)!r}. Use the tokenizer's own world and tasks.")
-        return [self._index[piece] for piece in pieces]
+        return [self.index[piece] for piece in pieces]
 
-    def _longest_answer(self, world: World, task: Task) -> int:
-        if task.listed:
-            return len(self._spell(",".join([world.label(0)] * task.listed))) + 1
-        return self.answers(task, np.zeros(1, np.int64)).shape[1]
+    def _ids(self, ids: np.ndarray, digits: int) -> np.ndarray:
+        if self.form != "city":
+            lead = self._word("c_") if self.form == "paper" else []
+            return _joined(len(ids), lead, _numbers(ids, digits, True, self.index["0"]))
+        if ((tokens := self._city_tokens.take(ids, mode="clip")) == UNKNOWN).any():
+            raise InputError(f"There is no token for city {ids[tokens == UNKNOWN][0]}. Use the tokenizer's own world.")
+        return tokens[:, None]
 
-    def _encode_text(self, questions: Questions, task: Task) -> tuple[np.ndarray, np.ndarray]:
-        world, lines = questions.world, [line.rpartition("=") for line in questions.lines()]
-        prompts = [[BOS, *self._spell(f"{asked}=")] for asked, _, _ in lines]
-        if task.listed:
-            answers = [[*self._spell(reply), EOS] for _, _, reply in lines]
-        else:
-            answers = self.answers(task, questions.answers).tolist()
-        wordiest = (task.question([world.label(0)] * max(task.sizes), ends) for ends in zip(*task.options))
-        width = 1 + max(len(self._spell(text)) for text in wordiest) + self._longest_answer(world, task)
-        tokens = _padded([[PAD] * width, *(prompt + answer for prompt, answer in zip(prompts, answers))])[1:]
-        return tokens, np.array(list(map(len, prompts)), np.int64)
+    def _cities(self, world: World, rows: np.ndarray, marks: list[str]) -> np.ndarray:
+        """Lists of cities, in which -1 is none, with `marks` between them."""
+        ids = self._ids(world.ids[rows[rows >= 0]], world.id_digits)
+        tokens = np.full((*rows.shape, 1 + ids.shape[1]), PAD)
+        tokens[rows >= 0, 1:] = ids
+        tokens[:, 1:, 0] = np.where(rows[:, 1:] >= 0, [self.index[mark] for mark in marks], PAD)
+        return tokens.reshape(len(rows), np.prod(tokens.shape[1:]))[:, 1:]
+
+    def _values(self, values: np.ndarray, labels: Sequence[str], most: int, leading_zeros: bool) -> np.ndarray:
+        if not labels:
+            return _numbers(values, len(str(most)), leading_zeros, self.index["0"])
+        return np.array([*zip_longest(*map(self._word, labels), fillvalue=PAD)]).T[values]
+
+# %% ../nbs/api/2_task/7_tokens.ipynb #a966832d
+@dataclass(frozen=True, repr=False)
+class Tokenizer(_Vocabulary):
+    """Writes questions as tokens and reads replies. Make one with `make_tokenizer`."""
+
+    pad_answers: bool = False
+
+    def _is_ended(self, task: Task) -> bool:
+        return self.form == "paper" or bool(task.listed) or not (task.labels or self.pad_answers)
+
+    def _asked(self, world: World, task: Task, cities: np.ndarray, options: np.ndarray) -> np.ndarray:
+        parts: list[list[int] | np.ndarray] = [[BOS, *self._word(f"{task.word}(")]]
+        parts += [] if task.hidden else [self._cities(world, cities, task.separators(cities.shape[1]))]
+        for text, values, (_, most) in zip(task.template.split("{}"), options.T, task.ranges):
+            parts += [self.spell(text), self._values(values, task.spellings, most, False)]
+        return _joined(len(cities), *parts, self.spell(")="))
 
     def prompts(self, world: World, task: Task, cities: np.ndarray, complete: bool = True) -> np.ndarray:
         """Tokens for rows of equally many cities, up to `=` or, unless `complete`, to the last city's delimiter."""
-        n, size = cities.shape
-        if complete and task.options:
+        if complete and task.ranges:
             raise InputError(f"A {task.name} question has options as well as cities. Give its Questions to `encode`.")
-        closing = ")=" if self.form == "paper" else "="
-        marks = [*task.separators(size), closing] if complete else task.separators(size + 1)
-        lead = self._word("c_") if self.form == "paper" else []
-        hidden = task.hidden and [greatest for _, greatest in task.options]
-        opening = task.question([], hidden) if hidden else f"{task.word}("  # a walk's first city is in its answer
-        parts: list[list[int] | np.ndarray] = [[BOS, *(self._spell if hidden else self._word)(opening)]]
-        for column, mark in zip(cities.T, marks):
-            parts += [lead, self._cities(world.ids[column], world.id_digits), self._word(mark)]
-        return np.hstack([np.broadcast_to(np.asarray(part, np.int64), (n, np.shape(part)[-1])) for part in parts])
+        if complete:
+            return self._asked(world, task, cities, cities[:, :0])
+        *marks, last = task.separators(cities.shape[1] + 1)
+        whole = self.spell(task.question([], [most for _, most in task.ranges])) if task.hidden else []
+        opening = [BOS, *(whole or self._word(f"{task.word}("))]  # a walk's first city is in its answer
+        return _joined(len(cities), opening, self._cities(world, cities, marks), self._word(last))
 
-    def answers(self, task: Task, answers: np.ndarray) -> np.ndarray:
-        """Tokens for numbers or labels, padded to the longest that the task can have."""
-        if task.listed:
-            raise InputError(f"The answers of {task.name} are cities. Give its Questions to `encode`.")
-        ending = [EOS] * self._is_ended(task)
-        if task.labels:
-            return _padded([self._word(label) + ending for label in task.labels])[answers]
-        return _numbers(answers, len(str(task.worst)), self.pad_answers, self._index["0"], ending)
+    def answers(self, task: Task, answers: np.ndarray, world: World | None = None) -> np.ndarray:
+        """Tokens for answers, padded to the longest that the task can have. Lists of cities need their `world`."""
+        if not task.listed:
+            written = self._values(answers, task.labels, task.worst, self.pad_answers)
+        elif world:
+            written = self._cities(world, answers, [","] * (task.listed - 1))
+        else:
+            raise InputError(f"The answers of {task.name} are cities. Give their world too.")
+        return _joined(len(answers), written, [EOS] * self._is_ended(task))
+
+    def longest_answer(self, world: World, task: Task) -> int:
+        """How many tokens a reply may need."""
+        return self.answers(task, np.zeros((0, task.listed) if task.listed else 0, np.int64), world).shape[1]
 
     def encode(self, questions: Questions) -> tuple[np.ndarray, np.ndarray]:
         """Rows of tokens, padded to the longest that the task can have, and where each row's answer starts."""
-        world, task = questions.world, questions.task
-        if task.options:
-            return self._encode_text(questions, task)
-        answers = self.answers(task, questions.answers)
-        longest = self.prompts(world, task, np.empty((0, max(task.sizes)), np.int64)).shape[1]
-        tokens, starts = np.full((len(answers), longest + answers.shape[1]), PAD), np.empty(len(answers), np.int64)
-        for rows, cities in questions.by_size():
-            prompts = self.prompts(world, task, cities)
-            tokens[rows, : prompts.shape[1] + answers.shape[1]] = np.hstack([prompts, answers[rows]])
-            starts[rows] = prompts.shape[1]
-        return tokens, starts
+        asked = self._asked(questions.world, questions.task, questions.cities, questions.options)
+        answers = self.answers(questions.task, questions.answers, questions.world)
+        return _joined(len(asked), asked, answers), (asked != PAD).sum(1)
 
     def reply(self, task: Task, tokens: Sequence[int]) -> str:
         """The text that a model generated. One that should have ended and did not gets "…", and so cannot parse."""
@@ -132,32 +154,8 @@ class Tokenizer:
         text = "".join(self.vocabulary[token] for token in tokens) + ending
         return re.sub(r"\d+", r"c_\g<0>", text) if task.listed and self.form == "compact" else text
 
-# %% ../nbs/api/2_task/7_tokens.ipynb #f0edb21b
-def _digits(values: np.ndarray, width: int) -> np.ndarray:
-    return values[:, None] // 10 ** np.arange(width - 1, -1, -1) % 10
-
-
-def _padded(rows: list[list[int]]) -> np.ndarray:
-    width = max(map(len, rows))
-    return np.array([row + [PAD] * (width - len(row)) for row in rows])
-
-
-def _numbers(values: np.ndarray, width: int, leading_zeros: bool, zero: int, ending: list[int]) -> np.ndarray:
-    """Numbers of at most `width` digits as tokens, then `ending`, then padding."""
-    if ((values < 0) | (values >= 10**width)).any():
-        raise InputError(f"A task's answers must be whole numbers from 0 to {10**width - 1}. Raise its `worst`.")
-    tail = np.tile(np.array(ending + [PAD] * width), (len(values), 1))
-    tokens = np.hstack([zero + _digits(values, width), tail])
-    skipped = (values[:, None] < 10 ** np.arange(1, width)).sum(1, keepdims=True) * (not leading_zeros)
-    return np.take_along_axis(tokens, skipped + np.arange(width + len(ending)), axis=1)
-
-
-def _city_tokens(vocabulary: Sequence[str]) -> np.ndarray:
-    """A table from ID to token. Its last entry stands for every larger ID."""
-    found = {int(text[2:]): token for token, text in enumerate(vocabulary) if text.startswith("c_")}
-    table = np.full(max(found) + 2, UNKNOWN)
-    table[list(found)] = list(found.values())
-    return table
+    def __repr__(self) -> str:
+        return f"Tokenizer({self.form!r}, {len(self.vocabulary):,} tokens, pad_answers={self.pad_answers})"
 
 # %% ../nbs/api/2_task/7_tokens.ipynb #cab8c0e4
 def make_tokenizer(form: Form, world: World, pad_answers: bool = False, tasks: Iterable[Task] = ()) -> Tokenizer:

@@ -115,12 +115,12 @@ def execute(
     target: Path,
     environment: Mapping[str, str] | None = None,
     quiet: bool = False,
-    parcel: bytes = b"",
+    packed: bytes = b"",
     series: str = "",
 ) -> None:
     """Run the notebook `source` and save it as `target`, or beside that as failed.ipynb.
 
-    A `parcel` is put in a file for as long as that takes, and the parameter of that name says where. In a `series`,
+    A `packed` job is put in a file for as long as that takes, and the parameter `job_file` says where. In a `series`,
     the notebook stops before any cell that is tagged "report", since a run's pictures take seconds to draw.
     """
     logging.getLogger("papermill").setLevel(logging.CRITICAL)  # we report its failures ourselves
@@ -134,9 +134,9 @@ def execute(
         _kernel({**_brief_spinning(), **(environment or {})}, series) as kernel,
     ):
         draft, failed = Path(folder, "draft.ipynb"), target.with_name("failed.ipynb")
-        if parcel:
-            Path(folder, "parcel").write_bytes(parcel)
-            parameters = {**parameters, "parcel": str(Path(folder, "parcel"))}
+        if packed:
+            Path(folder, "job").write_bytes(packed)
+            parameters = {**parameters, "job_file": str(Path(folder, "job"))}
         try:
             papermill.execute_notebook(
                 notebook,

@@ -210,7 +210,7 @@ class _Packer(cloudpickle.Pickler):
 
 
 def pack(value: Any) -> bytes:
-    """`value` as a parcel, with all the user's code that it needs."""
+    """`value` as a pickle, with all the user's code that it needs."""
     before, buffer = cloudpickle.list_registry_pickle_by_value(), io.BytesIO()
     try:
         _Packer(buffer).dump(value)
@@ -222,6 +222,6 @@ def pack(value: Any) -> bytes:
     return buffer.getvalue()
 
 
-def unpack(parcel: bytes | str) -> Any:
-    """What is in a parcel, or in the file that holds one."""
-    return pickle.loads(parcel if isinstance(parcel, bytes) else Path(parcel).read_bytes())
+def unpack(file: str | Path) -> Any:
+    """What `pack` made, from the file that holds it."""
+    return pickle.loads(Path(file).read_bytes())

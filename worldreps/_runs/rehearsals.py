@@ -221,9 +221,8 @@ def _experiment(name: str, trained: bool, runs: str) -> Iterator[Any]:
         if trained:
             yield from _outcome(experiment.train("paper", 0, settings, runs, progress=False))
         else:
-            yield outputs(
-                _filled(experiment._built(experiment.config("paper", settings), 0, torch.device("cpu")).model)
-            )
+            made = experiment.built(experiment.config("paper", settings), 0, torch.device("cpu"))
+            yield outputs(_filled(made.model))
 
 # %% ../../nbs/api/9_appendix/10_rehearsals.ipynb #711f76f5
 PARTS: Mapping[str, tuple[Callable[[str], Iterator[Any]], float]] = {

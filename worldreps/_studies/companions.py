@@ -16,7 +16,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from .._plumbing.files import write_file
-from .._runs.store import NotebookJob, Stored
+from .._runs.job import BaseJob
+from .._runs.job_kind import JobKindRun
+from .._runs.store import Stored
 from ..analysis import probe
 from ..boolean.identification import IDENTIFICATION
 from ..config import Settings
@@ -31,7 +33,7 @@ from ..symbolic import runs as symbolic
 from ..symbolic._tables import implied, targets_of
 
 # %% ../../nbs/api/8_papers/7_one_companion.ipynb #6871d816
-def plan_companion(world: str, preset: str, tasks: str, seed: int, settings: Settings) -> NotebookJob:
+def plan_companion(world: str, preset: str, tasks: str, seed: int, settings: Settings) -> BaseJob:
     """A job in one of those worlds. For permutations and integers, "all" is the sixteen tasks of a study's model."""
     if world in ("permutations", "integers"):
         sixteen = pools(0)["A"] if world == "permutations" else list(TRAINED)
@@ -48,8 +50,7 @@ class Reading(NamedTuple):
     scores: dict[str, float]  # "trained" and "untrained", and then any other controls
 
 
-def _symbolic(folder: Path) -> Reading:
-    run = symbolic.SymbolicRun(folder)
+def _symbolic(run: symbolic.SymbolicRun) -> Reading:
     world = symbolic.get_world(run.record["world"])
     objects, table = targets_of(world, run.config)
     unseen = table.drop(columns=list(implied(world, run.config, run.tasks)))
@@ -65,8 +66,8 @@ def _symbolic(folder: Path) -> Reading:
     )
 
 
-def _evidence(folder: Path) -> Reading:
-    trials = (run := EvidenceRun(folder)).trials()
+def _evidence(run: EvidenceRun) -> Reading:
+    trials = run.trials()
     states = {"trained": run.states(trials)[:, -1], "untrained": run.states(trials, 0)[:, -1]}
     states["the input, averaged over time"] = trials.inputs[:, 1:-1].mean(1).numpy()
     return Reading(
@@ -79,8 +80,7 @@ def _evidence(folder: Path) -> Reading:
     )
 
 
-def _bits(folder: Path) -> Reading:
-    run = IDENTIFICATION.open(folder)
+def _bits(run: JobKindRun) -> Reading:
     return Reading(
         "Does the network find the hidden bits?",
         f"It saw {run.config.seen} bits, which are a scrambling of {run.config.latents} hidden ones, and learnt "
@@ -91,11 +91,7 @@ def _bits(folder: Path) -> Reading:
     )
 
 
-_READINGS: dict[str, Callable[[Path], Reading]] = {
-    "symbolic": _symbolic,
-    "evidence": _evidence,
-    "identification": _bits,
-}
+_READINGS: dict[str, Callable] = {"symbolic": _symbolic, "evidence": _evidence, "identification": _bits}
 
 # %% ../../nbs/api/8_papers/7_one_companion.ipynb #db7174f8
 _PAGE = """<h1>{{ reading.question }}</h1>
@@ -123,14 +119,13 @@ against {{ "{:z.3f}".format(trained - gain) }} before training.</p>
 
 
 def _curve(table: pd.DataFrame, column: str, ax: Axes) -> None:
-    curves(ax, table.assign(seed=0), column)
+    curves(ax, table.assign(seed=0), column, marker=".")
     ax.set_title({"train_loss": "training loss", "error": "the probe's squared error"}.get(column, column))
 
 
-def write_companion_report(folder: Path, world: str, out: Path) -> str:
+def write_companion_report(run: Stored, world: str, out: Path) -> str:
     """Write report.html in `out`, and return its result in a line."""
-    run = Stored(folder)
-    reading, columns = _READINGS[run.record["kind"]](folder), run.curves.filter(["train_loss", "accuracy", "error"])
+    reading, columns = _READINGS[run.record["kind"]](run), run.curves.filter(["train_loss", "accuracy", "error"])
     trained, untrained = reading.scores["trained"], reading.scores["untrained"]
     pictures = {"curves": as_pictures([partial(_curve, run.curves, column) for column in columns], 4, 2.5)}
     page = jinja2.Template(HEAD + _PAGE, autoescape=True, undefined=jinja2.StrictUndefined)

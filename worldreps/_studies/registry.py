@@ -44,14 +44,11 @@ STUDIES = _Registry()
 
 # %% ../../nbs/api/8_papers/8_registry.ipynb #9b00b147
 def parse_seeds(seeds: object) -> tuple[int, ...]:
-    seeds = (
-        " ".join(map(str, islice(seeds, 101))) if isinstance(seeds, Iterable) and not isinstance(seeds, str) else seeds
-    )
+    if isinstance(seeds, Iterable) and not isinstance(seeds, str):
+        seeds = " ".join(map(str, islice(seeds, 101)))
     words = str(seeds).strip("[]()").replace(",", " ").split()
     if not 1 <= len(words) <= 100:
-        raise InputError(
-            f"There are too {'many' if words else 'few'} seeds. Give from 1 to 100, such as --seeds 0,1,2."
-        )
+        raise InputError(f"There are too {'many' if words else 'few'} seeds. Give 1 to 100, such as --seeds 0,1,2.")
     return tuple(sorted(set(map(check_seed, words))))
 
 
@@ -65,16 +62,13 @@ def open_results(
     pdf: object = False,
 ) -> Results:
     """A study's results: by default at its own preset and seeds, in the checkout's reports/ or else ./reports."""
-    chosen = (
-        study if isinstance(study, StudyPlan) else STUDIES.get(study) or STUDIES[check_name("study", study, STUDIES)]
-    )
+    if isinstance(chosen := study, str):
+        chosen = STUDIES.get(chosen) or STUDIES[check_name("study", chosen, STUDIES)]
     preset = preset or chosen.preset
     before, after = split_settings(settings)
     values = chosen.settings(preset, settings)
     if after and not any(step.needs for step in chosen.steps("smoke", 0, [], Path())):
-        raise InputError(
-            f"The study {chosen.name} has no fine-tuning. Leave out the settings that start with {PREFIX!r}"
-        )
+        raise InputError(f"The study {chosen.name} has no fine-tuning. Leave out settings that start with {PREFIX!r}")
     changes = [f"{name}={values[name]}" for name in [*sorted(before), *(PREFIX + name for name in sorted(after))]]
     numbers = chosen.seeds if seeds is None else parse_seeds(seeds)
     return Results(chosen, preset, numbers, changes, store_folder(runs), reports_folder(reports), as_flag(pdf))

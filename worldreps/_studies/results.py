@@ -20,7 +20,7 @@ import pandas as pd
 
 from .._plumbing.files import write_file
 from .._plumbing.text_tables import read_table, write_table
-from .._runs.behaviour import source_hash
+from .._runs.behaviour import label_of, source_hash
 from .._runs.store import digest, say
 from .steps import Step
 from .tables import Table, no_runs
@@ -50,7 +50,7 @@ def _names(steps: list[Step]) -> str:
     """The first few runs that each seed lacks."""
     by_seed = defaultdict(list)
     for step in steps:
-        by_seed[step.parameters["seed"]].append(step.folder.name.split("-seed")[0].partition("-")[2])
+        by_seed[step.seed].append(step.folder.name.split("-seed")[0].partition("-")[2])
     return "; ".join(
         f"seed {seed} of {', '.join(names[:3])}" + f" and {len(names) - 3} more" * (len(names) > 3)
         for seed, names in by_seed.items()
@@ -89,7 +89,7 @@ class Results:
     @cached_property
     def code(self) -> str:
         """The label of any edited code that its runs use."""
-        labels = sorted({step.code for step in self.steps} - {""})
+        labels = sorted({label_of(step.job.edits) for step in self.steps if step.job} - {""})
         return f"{labels[0].rpartition('-')[0]}-{digest(labels)[:6]}" if len(labels) > 1 else "".join(labels)
 
     @property
@@ -131,10 +131,10 @@ class Results:
         seeds, path = self.seeds[:1] if table.first_seed else self.seeds, self.folder / f"{table.name}.csv"
         if table.wanted is no_runs:
             return read_table(path) if self._is_current(table, []) else self._keep_made(table, [], table.reduce([]))
-        steps = [step for step in self.steps if table.wanted(step) and step.parameters["seed"] in seeds]
+        steps = [step for step in self.steps if table.wanted(step) and step.seed in seeds]
         missing = [step for step in steps if not step.done]
-        stored = {step.parameters["seed"] for step in steps} - {step.parameters["seed"] for step in missing}
-        usable = [step for step in steps if step.parameters["seed"] in stored]
+        stored = {step.seed for step in steps} - {step.seed for step in missing}
+        usable = [step for step in steps if step.seed in stored]
         folders = [step.folder for step in usable]
         current = self._is_current(table, folders)
         rows = read_table(path) if current or missing and path.exists() else pd.DataFrame({"seed": []})

@@ -24,21 +24,19 @@ from .steps import Step, left_to_do
 from ..errors import InputError, RunFailed
 
 # %% ../../nbs/api/7_studies/8_running.ipynb #252c1163
-def _work(step: Step, threads: int | None, sweep: str, force: bool) -> None:
+def _work(step: Step, packed: bytes, threads: int | None, sweep: str, force: bool) -> None:
     source = find_notebook(step.notebook) if isinstance(step.notebook, str) else step.notebook
     with turn(step.folder, "command"):
         if force:
             with turn(step.folder, "trainer"):
                 start_afresh(step.folder, sweep)
         if not step.done:
-            execute(
-                source, step.parameters, step.folder / "notebook.ipynb", my_share(threads), True, step.parcel, sweep
-            )
+            execute(source, step.parameters, step.folder / "notebook.ipynb", my_share(threads), True, packed, sweep)
 
 
 def _to_send(step: Step) -> Step:
-    """A step without `pace`, which would have the worker import PyTorch."""
-    return replace(step, pace=None, needs=tuple(map(_to_send, step.needs)))
+    """A step without its job, which would have the worker import PyTorch."""
+    return replace(step, job=None, needs=tuple(map(_to_send, step.needs)))
 
 
 def _cause(step: Step, error: BaseException | None) -> str | None:
@@ -57,7 +55,7 @@ def _outcomes(
 ) -> Iterator[tuple[Step, str | None]]:
     """Each step as it ends, with the cause if it failed."""
     waiting, ended = sorted(steps, key=lambda step: -step.cost), as_completed(loop=client.loop)
-    running = dict[Future, Step]()
+    running, packed = dict[Future, Step](), {step: step.packed for step in steps}
     while waiting or running:
         unfinished = {step.folder for step in [*waiting, *running.values()]}
         ready = [step for step in waiting if not any(need.folder in unfinished for need in step.needs)]
@@ -66,9 +64,8 @@ def _outcomes(
             if lacking := [need.folder.name for need in step.needs if not is_complete(need.folder)]:
                 yield step, f"It was not started, because it needs {', '.join(lacking)}."
                 continue
-            future = client.submit(
-                partial(_work, _to_send(step), threads, sweep, force), key=uuid4().hex, priority=step.cost
-            )
+            work = partial(_work, _to_send(step), packed[step], threads, sweep, force)
+            future = client.submit(work, key=uuid4().hex, priority=step.cost)
             running[future] = step
             ended.add(future)
         if running and not ready:
@@ -84,9 +81,7 @@ _MINDING = 120  # seconds
 
 def _mind(client: Client) -> None:
     if client.status == "running" and not client.nthreads():
-        say(
-            f"\nWaiting: {client.scheduler.address} has no worker. Start one, or look at your cluster's queue and logs."
-        )
+        say(f"\nWaiting: {client.scheduler.address} has no worker. Start one, or look at your cluster's queue.")
 
 
 def run_steps(

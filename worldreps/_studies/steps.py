@@ -6,13 +6,14 @@
 __all__ = ['Step', 'step_for', 'left_to_do']
 
 # %% ../../nbs/api/7_studies/1_steps.ipynb #1808384c
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .._runs.behaviour import label_of
-from .._runs.store import NotebookJob, is_done, run_folder
+from .._plumbing.user_code import pack
+from .._runs.job import BaseJob
+from .._runs.store import is_done, is_shipped
 
 # %% ../../nbs/api/7_studies/1_steps.ipynb #a8748be2
 @dataclass(frozen=True, eq=False)
@@ -25,9 +26,21 @@ class Step:
     needs: tuple["Step", ...] = ()
     cost: float = 1.0  # in any unit, for the order of work and the time left
     role: str = ""  # its name in the study's tables, if it departs from the study's recipe
-    pace: "Callable[[Step], float] | None" = None  # measures the seconds that a unit of cost takes, for a dry run
-    parcel: bytes = b""  # the job itself, if it holds a world or code that parameters cannot name
-    code: str = ""  # the label of any edited code that it runs
+    job: Any = None
+
+    @property
+    def seed(self) -> int:
+        return self.parameters["seed"]
+
+    @property
+    def run(self) -> Any:
+        """Its finished run."""
+        return self.job.open(self.folder)
+
+    @property
+    def packed(self) -> bytes:
+        """The job itself, if it holds a world or code that parameters cannot name."""
+        return pack(self.job) if self.job and not self.job.has_command else b""
 
     @property
     def parent(self) -> Path | None:
@@ -45,13 +58,11 @@ class Step:
         return is_done(self.folder, self.parent)
 
 
-def step_for(job: NotebookJob, runs: Path, pace: Callable[[Step], float], *needs: Step, role: str = "") -> Step:
-    """The step that does a job."""
-    folder = run_folder(job, runs)
-    parameters = {**job.parameters, "runs": str(folder.parent)}
-    return Step(
-        f"experiments/{job.notebook}", parameters, folder, needs, job.cost, role, pace, code=label_of(job.edits)
-    )
+def step_for(job: BaseJob, runs: str | Path | None = None, role: str = "") -> Step:
+    """The step that does a job, after any that makes its parent."""
+    folder, needs = job.folder(runs), (step_for(job.parent, runs),) if isinstance(job.parent, BaseJob) else ()
+    parameters, cost = job.spec.parameters | {"runs": str(folder.parent)}, 1 if is_shipped(folder) else job.spec.cost
+    return Step(f"experiments/{job.spec.notebook}", parameters, folder, needs, cost, role, job)
 
 # %% ../../nbs/api/7_studies/1_steps.ipynb #fa5aec26
 def left_to_do(steps: Sequence[Step], force: bool = False) -> list[Step]:

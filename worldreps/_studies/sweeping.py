@@ -8,7 +8,7 @@ __all__ = ['dry_run', 'draw', 'write_up', 'carry_through']
 # %% ../../nbs/api/7_studies/9_sweeping.ipynb #57f59eb0
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from .._plumbing.workers import asked_threads, default_workers, hardware, use_th
 from .._runs.behaviour import check_up_to_date
 from .._runs.store import say, turn, writable
 from .ledger import enter
-from .pages import Paper, publish
+from .pages import publish
 from .results import Results
 from .rules import judge
 from .running import run_steps
@@ -42,10 +42,12 @@ def dry_run(steps: list[Step], workers: int, force: bool) -> str:
         import torch  # only a dry run needs it in this process
 
         torch.set_num_threads(1)
-        times = []
-        for measure in dict.fromkeys(step.pace for step in left):
-            alike = sorted((step for step in left if step.pace == measure), key=lambda step: step.cost)
-            pace = measure(alike[len(alike) // 2]) if measure else 0
+        times, firsts = list[float](), {step: step.lineage[-1].job for step in left}
+        worlds = {step: (job.spec.notebook, job.spec.parameters.get("world")) for step, job in firsts.items()}
+        for world in set(worlds.values()):
+            alike = sorted((step for step in left if worlds[step] == world), key=lambda step: step.cost)
+            job = firsts[alike[len(alike) // 2]]  # a fine-tune's rows cost what its parent's do
+            pace = job.trainer(None).estimate() / job.spec.cost
             times += [2 + pace * step.cost for step in alike]
         total = max(*times, sum(times) / min(workers, hardware().usable))
         lines.append(f"Estimate: about {_duration(total)} on {counted(workers, 'worker')} of this machine.")
@@ -59,20 +61,14 @@ def draw(notebook: str, parameters: Mapping[str, Any], scratch: Path, name: str)
     """Run a figure notebook, and say why it failed if it did. Its executed copy is kept under `scratch`."""
     say(f"Drawing {notebook}")
     try:
-        execute(
-            find_notebook(f"figures/{notebook}"),
-            parameters,
-            scratch / notebook / "notebook.ipynb",
-            use_threads(1),
-            True,
-            series=name,
-        )
+        source, target = find_notebook(f"figures/{notebook}"), scratch / notebook / "notebook.ipynb"
+        execute(source, parameters, target, use_threads(1), True, series=name)
     except (InputError, RunFailed) as error:
         return [f"{notebook}.ipynb: {error}"]
     return []
 
 
-def write_up(results: Results, drawing: str, papers: Sequence[Paper]) -> list[str]:
+def write_up(results: Results, drawing: str) -> list[str]:
     """Make a study's tables, verdicts, figures and pages, and describe each part that failed."""
     kept, folder = results.scratch, str(results.folder)
     if missing := {step.folder for step in results.steps if not step.done}:
@@ -93,11 +89,11 @@ def write_up(results: Results, drawing: str, papers: Sequence[Paper]) -> list[st
         if best_folders(results.reports).get(results.study.name) == results.folder and results.study.name in _DIVERSE:
             everywhere = {"reports": str(results.reports), "out": str(results.reports), "pdf": results.pdf}
             failures += draw("3_companions/07_diversity", everywhere, kept, drawing)
-        publish(results.reports, papers)
+        publish(results.reports)
     print(f"Results: {results.folder / 'README.md'}")
     return failures
 
-
+# %% ../../nbs/api/7_studies/9_sweeping.ipynb #82a199af
 def carry_through(
     studies: list[Results],
     finish: Callable[[Results, str], list[str]],
@@ -127,7 +123,5 @@ def carry_through(
             else:
                 failures += finish(results, drawing)
     if failures:
-        raise RunFailed(
-            f"{len(failures)} parts of the sweep failed.\n" + "\n".join(f"- {failure}" for failure in failures)
-        )
+        raise RunFailed("\n- ".join([f"{len(failures)} parts of the sweep failed.", *failures]))
     say(f"The sweep took {_duration(time.monotonic() - start)}.")

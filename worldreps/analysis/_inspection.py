@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from sklearn.neighbors import KDTree
 
 from ._probes import as_array, as_matrix, check_same_rows, probe, standardised
 from ..errors import InputError
@@ -34,18 +33,24 @@ def probe_sites(
         features = x[layer, :, position]
         if not (features == features[0]).all():
             scores = [probe(features, y, seed).r2 for y in (targets, shuffled)]
-            rows.append(
-                [layer, position, *scores, np.nan if groups is None else probe(features, targets, seed, groups).r2]
-            )
+            elsewhere = np.nan if groups is None else probe(features, targets, seed, groups).r2
+            rows.append([layer, position, *scores, elsewhere])
     return pd.DataFrame(rows, columns=["layer", "position", "r2", "r2_shuffled", "r2_new_groups"])
 
 # %% ../../nbs/api/5_analysis/3_inspection.ipynb #847238a8
+def _nearest(x: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """The distances to each row's `k` nearest, after itself, and which rows those are."""
+    from sklearn.neighbors import KDTree  # here, since it is slow to import
+
+    return KDTree(x).query(x, k + 1)
+
+
 def intrinsic_dimension(features: ArrayLike, k: int = 10) -> float:
     """About 1 for a thread and 2 for a sheet, at the scale of `k` neighbours. Repeated rows count once."""
     x = np.unique(standardised(as_matrix(features, "features", 3))[0], axis=0)
     if not 2 <= k < len(x):
         raise InputError(f"k={k} is impossible: it must be at least 2, and less than the {len(x)} distinct rows.")
-    distances = KDTree(x).query(x, k + 1)[0][:, 1:]
+    distances = _nearest(x, k)[0][:, 1:]
     growth = np.log(distances[:, -1:] / distances[:, :-1]).mean()
     if growth < 1e-12:
         raise InputError("The dimension is undefined here: every row's neighbours are equally far from it.")
@@ -58,7 +63,7 @@ def breadth(features: ArrayLike, places: ArrayLike, k: int = 10) -> float:
     check_same_rows(x, truth)
     if not 2 <= k < len(x) or min(x.shape[1], truth.shape[1]) < 2:
         raise InputError(f"Breadth needs two columns in each input, and k={k} from 2 to {len(x) - 1}.")
-    near = KDTree(truth).query(truth, k + 1)[1]
+    near = _nearest(truth, k)[1]
     around, images = (rows[near] - rows[near].mean(1, keepdims=True) for rows in (truth, x))
     longer, shorter = np.linalg.svd(np.linalg.pinv(around) @ images, compute_uv=False).T[:2]
     return float(np.median(np.divide(shorter, longer, out=np.zeros(len(x)), where=longer > 0)))

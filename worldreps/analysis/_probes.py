@@ -14,9 +14,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
-from sklearn.decomposition import PCA
-from sklearn.metrics import r2_score
-from sklearn.model_selection import GroupKFold, KFold
 
 from ..errors import InputError
 
@@ -132,6 +129,8 @@ class Probe:
 
 
 def _folds(x: np.ndarray, seed: int, groups: ArrayLike | None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    from sklearn.model_selection import GroupKFold, KFold  # here, since it is slow to import
+
     if groups is None:
         return KFold(5, shuffle=True, random_state=seed).split(x)
     labels = as_array(groups)
@@ -151,7 +150,7 @@ def probe(features: ArrayLike, targets: ArrayLike, seed: int = 0, groups: ArrayL
     for fit, held in _folds(x, seed, groups):
         predictions[held] = (x[held] - x[fit].mean(0)) @ ridge(x[fit], y[fit]) + y[fit].mean(0)
     spread = np.ptp(y, axis=0)
-    r2 = float(r2_score(y / spread, predictions / spread))
+    r2 = float(1 - (np.square((y - predictions) / spread).mean(0) / (y / spread).var(0)).mean())
     error = float(np.hypot.reduce(np.abs(predictions - y), axis=1).mean())
     weights = ridge(x, y)
     return Probe(r2, error, predictions, weights, y.mean(0) - x.mean(0) @ weights)
@@ -159,6 +158,8 @@ def probe(features: ArrayLike, targets: ArrayLike, seed: int = 0, groups: ArrayL
 # %% ../../nbs/api/5_analysis/1_probes.ipynb #cf1b9981
 def pca(features: ArrayLike, components: int = 3) -> np.ndarray:
     """Each row's coordinates along the directions of greatest variance."""
+    from sklearn.decomposition import PCA
+
     x = as_matrix(features, "features", 2)
     if not 1 <= components <= min(x.shape):
         raise InputError(f"Features of shape {x.shape} have no {components} principal components. Ask for fewer.")

@@ -11,9 +11,8 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
-from scipy.spatial.distance import pdist, squareform
-from scipy.stats import rankdata
 
 from ._probes import as_matrix, check_same_rows, cka, standardised
 from ..errors import InputError, check_name
@@ -32,7 +31,7 @@ def _distances(x: np.ndarray) -> np.ndarray:
     """The distance between each two rows, once. Rounding makes equal distances equal in any units."""
     if len(x) > _MOST_ROWS:
         raise InputError(f"This measure takes at most {_MOST_ROWS:,} rows, not {len(x):,}. Take a sample, or use cka.")
-    distances = pdist(standardised(x)[0])
+    distances = scipy.spatial.distance.pdist(standardised(x)[0])
     return (distances / distances.max()).round(11)
 
 
@@ -48,7 +47,8 @@ def rbf_cka(x: ArrayLike, y: ArrayLike, width: float = 1.0) -> float:
     for distances in map(_distances, _pair(x, y)):
         if not (sigma := width * np.median(distances)):
             raise InputError("Most rows are equal, so the median distance is 0 and gives the kernel no width.")
-        kernel = squareform(np.expm1(-np.square(distances / sigma) / 2))  # less 1, which centring removes anyway
+        kernel = np.expm1(-np.square(distances / sigma) / 2)  # less 1, which centring removes anyway
+        kernel = scipy.spatial.distance.squareform(kernel)
         kernel -= kernel.mean(0)
         kernels.append(kernel - kernel.mean(1, keepdims=True))
     return _cosine(*kernels)
@@ -56,7 +56,7 @@ def rbf_cka(x: ArrayLike, y: ArrayLike, width: float = 1.0) -> float:
 
 def rsa(x: ArrayLike, y: ArrayLike) -> float:
     """Spearman's correlation between the Euclidean distances within `x` and those within `y`."""
-    a, b = (rankdata(_distances(v)) for v in _pair(x, y))
+    a, b = (scipy.stats.rankdata(_distances(v)) for v in _pair(x, y))
     if not (np.ptp(a) and np.ptp(b)):
         raise InputError("RSA is undefined here: in one input, all rows are equally far apart.")
     return _cosine(a - a.mean(), b - b.mean())
@@ -68,7 +68,7 @@ def mutual_knn(x: ArrayLike, y: ArrayLike, k: int = 10) -> float:
         raise InputError(f"k={k} is impossible. Ask for at least one neighbour.")
     shares = []
     for v in _pair(x, y, k + 2):
-        distances = squareform(_distances(v))
+        distances = scipy.spatial.distance.squareform(_distances(v))
         np.fill_diagonal(distances, np.inf)
         edge = np.partition(distances, k - 1, axis=1)[:, [k - 1]]
         nearer, tied = distances < edge, distances == edge  # tied rows share the places left, whatever their order

@@ -15,8 +15,8 @@ from .._plumbing.text_tables import markdown
 from .._plumbing.workers import default_workers
 from .._runs.store import store_folder
 from .._studies.running import run_steps
-from ._tables import command, hardware, save_page
-from ..cities._steps import pretraining_step
+from .._studies.steps import step_for
+from ._tables import command, machine, save_page
 from ..config import PRESETS, get_config
 from ..errors import RunFailed
 from ..job import plan
@@ -94,11 +94,11 @@ def _measure(trial: _Trial, run: Run) -> dict[str, Any]:
 def _measure_all(trials: list[_Trial], runs: Path | None) -> pd.DataFrame:
     """Trials side by side on one thread each, and then `demo` with the whole machine."""
     jobs = [plan(trial.preset, trial.tasks, trial.seed, [*trial.settings, "device=cpu"]) for trial in trials]
-    steps = [pretraining_step(job, store_folder(runs) / "benchmark") for job in jobs]
+    steps = [step_for(job, store_folder(runs) / "benchmark") for job in jobs]
     narrow = [step for step, trial in zip(steps, trials) if trial.part != "demo"]
     if failures := run_steps(narrow, min(default_workers(gpus=False), 4), threads=1) or run_steps(steps, workers=1):
         raise RunFailed("\n".join(failures))
-    return pd.DataFrame(_measure(trial, Run(step.folder)) for trial, step in zip(trials, steps))
+    return pd.DataFrame(_measure(trial, step.run) for trial, step in zip(trials, steps))
 
 # %% ../../nbs/api/9_appendix/18_bench/03_recipe.ipynb #112730a0
 def _each(values: pd.Series, style: str | None = None) -> str:
@@ -138,7 +138,7 @@ def measure_recipe(preset: str, settings: list[str], runs: Path | None, folder: 
     scored = [name for name in seven.dropna(axis=1) if f"{name}_baseline" in seven]
     paragraphs = [
         "# What the recipes learn",
-        f"Made by `{command(['--recipe'], preset, settings)}` on {hardware('cpu')}. A cell gives each "
+        f"Made by `{command(['--recipe'], preset, settings)}` on {machine('cpu')}. A cell gives each "
         "seed from 0 up. recipe.csv has each run's command and commit. Seconds are those of training steps, "
         "their data included: processor time on one core, and the clock's on more. "
         "A score is a mean absolute error or an accuracy, on held-out questions; *guess* is the "

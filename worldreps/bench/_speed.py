@@ -25,7 +25,7 @@ from tqdm import tqdm
 from .._plumbing.text_tables import markdown
 from .._runs.store import provenance, say
 from ._baselines import grouped, qwen2_loss, trimmed
-from ._tables import command, hardware, save_page
+from ._tables import command, machine, save_page
 from ..errors import InputError
 from ..job import plan
 from ..pretraining import Experiment
@@ -223,7 +223,7 @@ def measure_speed(preset: str, settings: list[str], folder: Path | None) -> str:
     paragraphs = [
         "# Training speed",
         f"Made by `{command([], preset, settings)}` at commit {made['commit']}: seven tasks, seed 0, "
-        f"{config.precision}, batch {config.batch}. {hardware(experiment.device.type)}, "
+        f"{config.precision}, batch {config.batch}. {machine(experiment.device.type)}, "
         f"{torch.get_num_threads()} threads, torch {made['versions']['torch']}, "
         f"transformers {version('transformers')}.",
         f"Medians, with the least and the greatest, of {_ROUNDS} rounds of {_STEPS} steps. Ratios are taken within a "

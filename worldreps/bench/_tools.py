@@ -20,7 +20,7 @@ import pandas as pd
 
 from .._plumbing.text_tables import markdown
 from .._runs.store import commit
-from ._tables import command, hardware, save_page
+from ._tables import command, machine, save_page
 from ..config import get_config
 from ..errors import RunFailed, check_extra
 from ..world import made_up_world
@@ -116,7 +116,7 @@ def measure_tools(preset: str, reports: Path | None) -> str:
 
     paragraphs = [
         "# How long the tools take",
-        f"Made by `{command(['--tools'], preset, [])}` at commit {commit()}, on {hardware('cpu')}.",
+        f"Made by `{command(['--tools'], preset, [])}` at commit {commit()}, on {machine('cpu')}.",
         "## Commands",
         "Medians by the clock, with Python's start included. The worlds are made up and uniform, with seed 0.",
         markdown(

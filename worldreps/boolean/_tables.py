@@ -6,7 +6,6 @@
 __all__ = ['STANDARD', 'AWARE', 'UNIFORM', 'IDENTIFIED', 'EXTRAPOLATED', 'EXAMPLES', 'PREDICTED', 'checked', 'steps']
 
 # %% ../../nbs/api/8_papers/6_boolean/07_tables.ipynb #b4e61232
-from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -14,9 +13,9 @@ from typing import Any
 import pandas as pd
 import torch
 
-from .._runs.job_kind import JobKind
+from .._runs.job_kind import JobKind, JobKindRun
 from .._studies.steps import Step, step_for
-from .._studies.tables import of_each
+from .._studies.tables import Rows, of_each
 from .identification import IDENTIFICATION
 from .physics import PHYSICS
 from .polynomial import CURVES, POLYNOMIAL
@@ -38,11 +37,8 @@ def _own(experiment: JobKind, settings: Settings) -> dict[str, Any]:
     """Those of the settings that an experiment has."""
     fields = {each.name: type(each.presets["smoke"]).model_fields for each in _EXPERIMENTS}
     known = dict.fromkeys(name for names in fields.values() for name in names)
-    return {
-        n: value
-        for n, value in parse_settings(settings).items()
-        if check_name("field", n, known) in fields[experiment.name]
-    }
+    given = {check_name("field", name, known): value for name, value in parse_settings(settings).items()}
+    return {name: value for name, value in given.items() if name in fields[experiment.name]}
 
 
 def checked(preset: str, settings: Settings) -> dict[str, Any]:
@@ -56,7 +52,7 @@ def steps(preset: str, seed: int, settings: list[str], runs: Path) -> list[Step]
 
     def step(experiment: JobKind, role: str, **changes: Any) -> Step:
         job = experiment.plan(preset, seed, _own(experiment, settings) | changes)
-        return step_for(job, runs, experiment.pace, role=role)
+        return step_for(job, runs, role)
 
     laws: dict[str, Any] = {f"degree {k}": {"degree": k} for k in (1, 2, 3, 4)} | {UNIFORM: {"law": "uniform"}}
     curves = [*product(CURVES, [STANDARD, AWARE]), *product(["cubic"], list(_UNITS)[2:])]
@@ -68,37 +64,26 @@ def steps(preset: str, seed: int, settings: list[str], runs: Path) -> list[Step]
     ]
 
 # %% ../../nbs/api/8_papers/6_boolean/07_tables.ipynb #3119868e
-def _who(step: Step) -> dict[str, Any]:
-    return {"seed": step.parameters["seed"], "role": step.role}
+def _identified(run: JobKindRun) -> Rows:
+    return run.curves.drop(columns=["seconds", "cpu_seconds"]).assign(tasks=run.config.tasks)
 
 
-def _identified(step: Step) -> Iterator[dict[str, Any]]:
-    run = IDENTIFICATION.open(step.folder)
-    for row in run.curves.drop(columns=["seconds", "cpu_seconds"]).to_dict("records"):
-        yield _who(step) | {"tasks": run.config.tasks} | row
+def _extrapolated(run: JobKindRun) -> Rows:
+    return pd.DataFrame({"curve": run.config.curve, **run.model().errors()})
 
 
-def _extrapolated(step: Step) -> Iterator[dict[str, Any]]:
-    run = POLYNOMIAL.open(step.folder)
-    for row in pd.DataFrame(run.model().errors()).to_dict("records"):
-        yield _who(step) | {"curve": run.config.curve} | row
+def _example(run: JobKindRun) -> Rows:
+    model, x = run.model(), torch.linspace(-2, 2, 41)
+    columns = {"x": x.tolist(), "truth": model.truth(x)[0].tolist(), "y": model(x)[0].tolist()}
+    return pd.DataFrame({"curve": run.config.curve, **columns}) if run.config.curve in ("cubic", "kink") else []
 
 
-def _example(step: Step) -> Iterator[dict[str, Any]]:
-    model, x = POLYNOMIAL.open(step.folder).model(), torch.linspace(-2, 2, 41)
-    if model.config.curve in ("cubic", "kink"):
-        for values in zip(x.tolist(), model.truth(x)[0].tolist(), model(x)[0].tolist()):
-            yield _who(step) | {"curve": model.config.curve} | dict(zip(["x", "truth", "y"], values))
-
-
-def _predicted(step: Step) -> Iterator[dict[str, Any]]:
-    run = PHYSICS.open(step.folder)
-    for shifted in False, True:
-        where = {"motion": run.config.motion, "layer_norm": run.config.layer_norm, "shifted": shifted}
-        yield _who(step) | where | run.model().errors(shifted)
+def _predicted(run: JobKindRun) -> Rows:
+    where = {"motion": run.config.motion, "layer_norm": run.config.layer_norm}
+    return (where | {"shifted": shifted} | run.model().errors(shifted) for shifted in (False, True))
 
 
 IDENTIFIED = of_each("identification", lambda step: step.notebook == "experiments/identification", _identified)
 EXTRAPOLATED = of_each("polynomials", lambda step: step.notebook == "experiments/polynomial", _extrapolated)
-EXAMPLES = of_each("polynomial_examples", EXTRAPOLATED.wanted, _example)._replace(first_seed=True)
+EXAMPLES = of_each("polynomial_examples", EXTRAPOLATED.wanted, _example, first_seed=True)
 PREDICTED = of_each("physics", lambda step: step.notebook == "experiments/physics", _predicted)

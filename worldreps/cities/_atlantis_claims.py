@@ -14,45 +14,18 @@ import pandas as pd
 from .._studies.ledger import Claim, Trial
 from .._studies.rules import Rulebook, Tables, rows_of
 from .._studies.tables import Table
-from worldreps.cities._atlantis_tables import (
-    ISLAND_PLACEMENT,
-    ISLAND_TRANSFER,
-    PAIR_TRANSFER,
-    PLACEMENT,
-    RECIPE_TRANSFER,
-    SCATTERED_PLACEMENT,
-    TRANSFER,
-)
-from worldreps.cities._beyond_tables import (
-    BARELY_TOLD,
-    CURES,
-    HIGHER_RATE,
-    INTERVENTIONS,
-    REMEDIES,
-    SHOWN,
-    TOLD,
-    UNTOLD,
-    UPDATES,
-)
+from . import _atlantis_tables as atlantis
+from . import _beyond_tables as beyond
+from . import measures
 from ._tables import SINGLE_CKA
 from ._why_tables import GRADIENTS, MECHANISMS
-from worldreps.cities.measures import (
-    against_cka,
-    at_best_layer,
-    forgetting,
-    has_distance,
-    is_pair,
-    slope,
-    with_deviation,
-    with_shares,
-)
 
 # %% ../../nbs/api/8_papers/1_cities/08_atlantis_claims.ipynb #4aa0fc88
 CLAIMS = Rulebook()
 
 
 def _untaught(tables: Tables, seed: int) -> pd.DataFrame:
-    return rows_of(tables, TRANSFER, seed).query("not taught")
+    return rows_of(tables, atlantis.TRANSFER, seed).query("not taught")
 
 
 def _every_island(tables: Tables, seed: int, further: Table, *usual: Table) -> pd.DataFrame:
@@ -83,7 +56,7 @@ def depends_on_task(transfer: pd.DataFrame) -> Trial:
     control="the lesser of angle's and perimeter's",
 )
 def _depends_on_task(tables: Tables, seed: int) -> Trial:
-    return depends_on_task(_every_island(tables, seed, ISLAND_TRANSFER, TRANSFER))
+    return depends_on_task(_every_island(tables, seed, atlantis.ISLAND_TRANSFER, atlantis.TRANSFER))
 
 
 @CLAIMS.add(
@@ -95,7 +68,7 @@ def _depends_on_task(tables: Tables, seed: int) -> Trial:
     control="without distance",
 )
 def _cka_predicts(tables: Tables, seed: int) -> Trial:
-    cells = against_cka(rows_of(tables, TRANSFER, seed), rows_of(tables, SINGLE_CKA, seed))
+    cells = measures.against_cka(rows_of(tables, atlantis.TRANSFER, seed), rows_of(tables, SINGLE_CKA, seed))
     rest = cells.query("tasks != 'distance' and task != 'distance'")
     r, without = (_correlation(rows.cka, rows.improvement) for rows in (cells, rest))
     return Trial(r, without, None if np.isnan(r) else r >= 0.3)
@@ -117,13 +90,13 @@ def _givers(tables: Tables, seed: int) -> Trial:
 
 # %% ../../nbs/api/8_papers/1_cities/08_atlantis_claims.ipynb #c2adc3d8
 def _by_distance(table: pd.DataFrame, column: str) -> tuple[float, float]:
-    pairs = table[is_pair(table)].groupby("tasks", as_index=False)[column].mean()
-    return pairs[column][has_distance(pairs)].mean(), pairs[column][~has_distance(pairs)].mean()
+    pairs = table[measures.is_pair(table)].groupby("tasks", as_index=False)[column].mean()
+    return pairs[column][measures.has_distance(pairs)].mean(), pairs[column][~measures.has_distance(pairs)].mean()
 
 
 def harm(transfer: pd.DataFrame) -> Trial:
     """Whether pairs with distance fall below their better task, and the others do not."""
-    distance, others = _by_distance(with_deviation(transfer), "deviation")
+    distance, others = _by_distance(measures.with_deviation(transfer), "deviation")
     return Trial(distance, others, None if np.isnan(distance + others) else distance <= -0.05 and others >= 0)
 
 
@@ -137,7 +110,7 @@ def harm(transfer: pd.DataFrame) -> Trial:
     control="without",
 )
 def _harms(tables: Tables, seed: int) -> Trial:
-    return harm(_every_island(tables, seed, ISLAND_TRANSFER, TRANSFER, PAIR_TRANSFER))
+    return harm(_every_island(tables, seed, atlantis.ISLAND_TRANSFER, atlantis.TRANSFER, atlantis.PAIR_TRANSFER))
 
 
 def segregation(placement: pd.DataFrame) -> Trial:
@@ -156,7 +129,7 @@ def segregation(placement: pd.DataFrame) -> Trial:
     control="without",
 )
 def _segregates(tables: Tables, seed: int) -> Trial:
-    return segregation(_every_island(tables, seed, ISLAND_PLACEMENT, PLACEMENT))
+    return segregation(_every_island(tables, seed, atlantis.ISLAND_PLACEMENT, atlantis.PLACEMENT))
 
 
 @CLAIMS.add(
@@ -169,7 +142,7 @@ def _segregates(tables: Tables, seed: int) -> Trial:
     control="without",
 )
 def _hidden(tables: Tables, seed: int) -> Trial:
-    table = _every_island(tables, seed, ISLAND_PLACEMENT, PLACEMENT)
+    table = _every_island(tables, seed, atlantis.ISLAND_PLACEMENT, atlantis.PLACEMENT)
     distance, others = _by_distance(table, "outside")
     x, y, true_x, true_y = (_by_distance(table, column)[0] for column in ("x", "y", "true_x", "true_y"))
     from_origin, from_truth = np.hypot(x, y), np.hypot(x - true_x, y - true_y)
@@ -187,7 +160,7 @@ def _hidden(tables: Tables, seed: int) -> Trial:
     control="without",
 )
 def _scattered(tables: Tables, seed: int) -> Trial:
-    return segregation(rows_of(tables, SCATTERED_PLACEMENT, seed))
+    return segregation(rows_of(tables, atlantis.SCATTERED_PLACEMENT, seed))
 
 
 @CLAIMS.add(
@@ -208,7 +181,7 @@ def _opposes(tables: Tables, seed: int) -> Trial:
 
 
 def _shares(tables: Tables, seed: int, column: str) -> pd.Series:
-    return with_shares(rows_of(tables, MECHANISMS, seed)).groupby("tasks")[column].mean()
+    return measures.with_shares(rows_of(tables, MECHANISMS, seed)).groupby("tasks")[column].mean()
 
 
 @CLAIMS.add(
@@ -242,7 +215,7 @@ def _downstream(tables: Tables, seed: int) -> Trial:
 
 # %% ../../nbs/api/8_papers/1_cities/08_atlantis_claims.ipynb #8f9c9ece
 def _beside_usual(tables: Tables, seed: int, role: str) -> tuple[pd.DataFrame, pd.DataFrame]:
-    variants, usual = rows_of(tables, RECIPE_TRANSFER, seed), rows_of(tables, TRANSFER, seed)
+    variants, usual = rows_of(tables, atlantis.RECIPE_TRANSFER, seed), rows_of(tables, atlantis.TRANSFER, seed)
     return variants[variants.role == role], usual[usual.tasks.isin(variants.tasks)]
 
 
@@ -258,7 +231,7 @@ def _beside_usual(tables: Tables, seed: int, role: str) -> tuple[pd.DataFrame, p
 def _large_batch(tables: Tables, seed: int) -> Trial:
     large, usual = _beside_usual(tables, seed, "four times the batch")
     ours, theirs = large.improvement.mean(), usual.improvement.mean()
-    worse = forgetting(large).median() / forgetting(usual).median()
+    worse = measures.forgetting(large).median() / measures.forgetting(usual).median()
     return Trial(ours, theirs, ours <= theirs - 0.05 and worse > 1, {"forgetting, as a multiple of the usual": worse})
 
 
@@ -287,7 +260,9 @@ def _elicitation(tables: Tables, seed: int) -> Trial:
     control="the larger control's",
 )
 def _causal(tables: Tables, seed: int) -> Trial:
-    removed = at_best_layer(rows_of(tables, INTERVENTIONS, seed)).pivot(index="task", columns="edit", values="removed")
+    removed = measures.at_best_layer(rows_of(tables, beyond.INTERVENTIONS, seed)).pivot(
+        index="task", columns="edit", values="removed"
+    )
     controls = removed[["random", "untrained"]]
     holds = (removed.patch >= 0.5) & (removed.steer >= 0.25) & (removed.steer >= controls.max(axis=1) + 0.2)
     weakest = {"patching on its weakest task": removed.patch.min(), "steering on its weakest": removed.steer.min()}
@@ -306,7 +281,7 @@ _CURED = Claim(
 
 
 def _cured(role: str, tables: Tables, seed: int) -> Trial:
-    rows = rows_of(tables, CURES, seed)
+    rows = rows_of(tables, beyond.CURES, seed)
     remedied = rows[(rows.role == role) & ~rows.taught].groupby("tasks").improvement.mean()
     usual = _untaught(tables, seed).query("tasks == 'angle'").improvement.mean()
     cured, angle = remedied["distance"], np.fmax(usual, remedied.get("angle", np.nan))
@@ -314,7 +289,7 @@ def _cured(role: str, tables: Tables, seed: int) -> Trial:
 
 
 CLAIMS["divergence-cured"] = _CURED, partial(_cured, "combined")
-for _role in *REMEDIES[:-1], HIGHER_RATE:
+for _role in *beyond.REMEDIES[:-1], beyond.HIGHER_RATE:
     _claim = _CURED._replace(says=f"The remedy “{_role}” is enough by itself.")
     CLAIMS[f"divergence-cured-{_role.replace(' ', '-')}"] = _claim, partial(_cured, _role)
 
@@ -330,14 +305,14 @@ _UPDATE = Claim(
 
 
 def _answers_update(role: str, tables: Tables, seed: int) -> Trial:
-    rows = rows_of(tables, UPDATES, seed)
-    told, untold, shown = (slope(rows[rows.role == name]) for name in (role, UNTOLD, SHOWN))
+    rows = rows_of(tables, beyond.UPDATES, seed)
+    told, untold, shown = (measures.slope(rows[rows.role == name]) for name in (role, beyond.UNTOLD, beyond.SHOWN))
     tried = shown >= 0.25 and np.isfinite(told + untold)
     return Trial(told, untold, told >= max(0.25, untold + 0.2) if tried else None, {"shown the new counts": shown})
 
 
-CLAIMS["answers-update"] = _UPDATE, partial(_answers_update, TOLD)
+CLAIMS["answers-update"] = _UPDATE, partial(_answers_update, beyond.TOLD)
 CLAIMS["answers-update-no-elicitation"] = (
     _UPDATE._replace(says="It does so even if its fine-tuning has no count at all."),
-    partial(_answers_update, BARELY_TOLD),
+    partial(_answers_update, beyond.BARELY_TOLD),
 )

@@ -8,21 +8,18 @@ __all__ = ['INTERVENTIONS', 'REMEDIES', 'HIGHER_RATE', 'CURES', 'COUNTER', 'TOLD
 
 # %% ../../nbs/api/8_papers/1_cities/06_beyond_tables.ipynb #d880c392
 from collections.abc import Iterable, Iterator
-from itertools import groupby
 
 import numpy as np
 import pandas as pd
 
 from .._studies.steps import Step
-from .._studies.tables import Table
-from ._atlantis_tables import in_role, per_run, run_record, transfer_rows
-from ._tables import of_models
+from .._studies.tables import in_role, of_groups
+from ._atlantis_tables import per_run, run_record, transfer_rows
+from ._tables import models, per_model
 from ..data import Questions, draw
 from ..store import Run
-from ..task import TASKS, Task
-from ..task._surveys import SURVEYS
-from ..world import World
-from ..world._regions import ATLANTIS
+from ..task import SURVEYS, TASKS, Task
+from ..world import ATLANTIS, World
 
 # %% ../../nbs/api/8_papers/1_cities/06_beyond_tables.ipynb #09ef6ce0
 def _error(questions: Questions, replies: list[str], answers: np.ndarray) -> float:
@@ -57,10 +54,10 @@ def _edits(run: Run, questions: Questions) -> Iterator[tuple[int, str, float]]:
 def interventions(run: Run, tasks: Iterable[Task] = TASKS.values(), world: World | None = None) -> pd.DataFrame:
     tests = [draw(world or run.probed, task, min(run.config.test_rows, 250), split="test") for task in tasks]
     rows = [(test.task.name, *row) for test in tests for row in _edits(run, test)]
-    return pd.DataFrame(rows, columns=["task", "layer", "edit", "removed"]).assign(seed=run.record["seed"])
+    return pd.DataFrame(rows, columns=["task", "layer", "edit", "removed"])
 
 
-INTERVENTIONS = of_models("interventions", lambda runs: pd.concat(map(interventions, runs)), "all")
+INTERVENTIONS = per_model("interventions", models("all"), interventions)
 
 # %% ../../nbs/api/8_papers/1_cities/06_beyond_tables.ipynb #032354e3
 REMEDIES = "first blocks", "rehearsal", "subspace", "combined"
@@ -81,22 +78,17 @@ def _counts(run: Run, questions: Questions, step: int | None) -> pd.Series:
 
 
 def _recounts(steps: list[Step]) -> Iterator[pd.DataFrame]:
-    runs, count = {step.role: Run(step.folder) for step in steps}, SURVEYS["count"]
+    runs, count = {step.role: step.run for step in steps}, SURVEYS["count"]
     world, old = runs[TOLD].world, runs[TOLD].world.regions != ATLANTIS
     questions = draw(world, count, 5 * runs[TOLD].config.test_rows, among=old)
-    before = count.survey(world.subset(old), questions.cities, np.array(questions._options()), np.random.default_rng(0))
+    before = count.survey(world.subset(old), questions.cities, questions.options, np.random.default_rng(0))
     parents = _counts(runs[TOLD], questions, 0)
     for role, run in runs.items():
         table = pd.DataFrame({"added": questions.answers - before, "change": _counts(run, questions, None) - parents})
         table = table.groupby("added", as_index=False).agg(change=("change", "mean"), questions=("change", "count"))
-        yield table.assign(role=role, parents_error=(parents - before).abs().mean(), seed=run.record["seed"])
+        yield table.assign(role=role, parents_error=(parents - before).abs().mean())
 
 
-def _updates(steps: list[Step]) -> pd.DataFrame:
-    seeds = groupby(steps, lambda step: step.parameters["seed"])
-    return pd.concat(table for _, group in seeds for table in _recounts(list(group)))
-
-
-UPDATES = Table("updates", in_role(TOLD, BARELY_TOLD, UNTOLD, SHOWN), _updates)
+UPDATES = of_groups("updates", in_role(TOLD, BARELY_TOLD, UNTOLD, SHOWN), lambda steps: pd.concat(_recounts(steps)))
 CURE_RECORD = per_run("cure_models", CURES.wanted, run_record)
 COUNTING_RECORD = per_run("counting_models", in_role(COUNTER, TOLD, BARELY_TOLD, UNTOLD, SHOWN), run_record)

@@ -13,10 +13,10 @@ import pandas as pd
 
 from .._studies.ledger import Trial
 from .._studies.rules import Rulebook, Tables, rows_of
-from .._studies.steps import Step
+from .._studies.steps import Step, step_for
+from .._studies.tables import every_run
 from ._atlantis_study import on_island, usual_tuning
 from ._atlantis_tables import per_run, placement_rows, run_record, transfer_rows
-from ._steps import pretraining_step
 from .measures import carried, with_deviation
 from ..config import HARDWARE, split_settings
 from ..job import plan
@@ -39,7 +39,7 @@ def steps(preset: str, seed: int, settings: list[str], runs: Path) -> list[Step]
         "large island": (seven, {"new_cities": 9 * usual.new_cities}),
         "short budget": (seven, short),
     }
-    return [pretraining_step(seven, runs), pretraining_step(rough, runs)] + [
+    return [step_for(seven, runs), step_for(rough, runs)] + [
         on_island(parent, after, runs, tasks, role, **changes)
         for role, (parent, changes) in conditions.items()
         for tasks in ("distance", "angle", "distance,angle")
@@ -54,7 +54,7 @@ def _situated(run: Run) -> pd.DataFrame:
 
 CONDITION_TRANSFER = per_run("transfer", lambda step: bool(step.needs), transfer_rows)
 CONDITION_PLACEMENT = per_run("placement", CONDITION_TRANSFER.wanted, _situated)
-TABLES = per_run("models", lambda step: True, run_record), CONDITION_TRANSFER, CONDITION_PLACEMENT
+TABLES = per_run("models", every_run, run_record), CONDITION_TRANSFER, CONDITION_PLACEMENT
 
 # %% ../../nbs/api/8_papers/1_cities/10_conditions.ipynb #6098ed10
 CLAIMS = Rulebook()

@@ -11,14 +11,14 @@ from itertools import combinations
 from pathlib import Path
 
 from .._studies.results import StudyPlan
-from .._studies.steps import Step
+from .._studies.steps import Step, step_for
 from . import _atlantis_claims, _atlantis_study, _conditions, _why_study
 from . import _atlantis_tables as atlantis
 from . import _beyond_tables as beyond
 from . import _tables as tables
 from ._claims import CLAIMS
 from ._setting import setting
-from ._steps import city_settings, few_tasks_step, pretraining_step
+from ._steps import city_settings, few_tasks_step
 from ._why_tables import GRADIENTS, MECHANISMS
 from ..job import plan
 from ..task import TASKS
@@ -29,11 +29,11 @@ _TRIPLES = [(3 * list(TASKS))[start : start + 3] for start in range(0, 21, 3)]
 
 def _every_combination(preset: str, seed: int, settings: list[str], runs: Path) -> list[Step]:
     combos = [*combinations(TASKS, 1), *combinations(TASKS, 2), *_TRIPLES, TASKS]
-    return [pretraining_step(plan(preset, tasks, seed, settings), runs) for tasks in combos]
+    return [step_for(plan(preset, tasks, seed, settings), runs) for tasks in combos]
 
 
 def _parent(preset: str, seed: int, settings: list[str], runs: Path) -> list[Step]:
-    return [pretraining_step(plan(preset, "all", seed, settings), runs)]
+    return [step_for(plan(preset, "all", seed, settings), runs)]
 
 
 def _singles(preset: str, seed: int, settings: list[str], runs: Path) -> list[Step]:
@@ -84,18 +84,14 @@ _PRETRAINING = [
 
 # %% ../../nbs/api/8_papers/1_cities/12_studies.ipynb #931c83b0
 _NEED_VARIANTS = "large-batch-hurts", "elicitation-helps", "answers-update", "answers-update-no-elicitation"
-_WHY = (
-    "scattered-cities-segregate",
-    "distance-gradient-opposes",
-    "distance-takes-a-shortcut",
-    "distance-is-learnt-downstream",
-)
+_WHY = ["scattered-cities-segregate", "distance-gradient-opposes"]
+_WHY += ["distance-takes-a-shortcut", "distance-is-learnt-downstream"]
 
 _PAPERS = *atlantis.USUAL_RECORDS, beyond.CURE_RECORD, atlantis.TRANSFER, atlantis.PAIR_TRANSFER, tables.SINGLE_CKA
 _PLACES = atlantis.PLACEMENT, atlantis.ISLAND_POINTS
 _BEYOND = beyond.INTERVENTIONS, beyond.CURES
 _VARIANTS = atlantis.RECIPE_TRANSFER, atlantis.VARIATION_SCORES, atlantis.VARIATION_POINTS, beyond.UPDATES
-_CONTROL = atlantis.CONTROL_PLACEMENT, atlantis.CONTROL_POINTS
+_CONTROL = atlantis.CONTROL_PLACEMENT, atlantis.CONTROL_POINTS, *atlantis.VARIANT_RECORDS
 _SHARED_FIGURES = _second("02_transfer", "03_two_tasks", "04_placement", "07_steering", "08_remedies")
 
 STUDIES = [
@@ -133,16 +129,7 @@ STUDIES = [
         "The Atlantis study on rough parents, with one island that is a sixth of the world. It adds other recipes, "
         "and the questions that need other parents.",
         _atlantis_study.laptop_steps,
-        tables=(
-            *_PAPERS,
-            *_PLACES,
-            *_BEYOND,
-            *_VARIANTS,
-            *_CONTROL,
-            *atlantis.VARIANT_RECORDS,
-            beyond.COUNTING_RECORD,
-            tables.MODELS,
-        ),
+        tables=(*_PAPERS, *_PLACES, *_BEYOND, *_VARIANTS, *_CONTROL, beyond.COUNTING_RECORD, tables.MODELS),
         claims=_atlantis_claims.CLAIMS.without(*_WHY),
         figures=(*_SHARED_FIGURES, *_second("09_recipes", "10_unnamed_cities")),
     ),

@@ -7,7 +7,6 @@ __all__ = ['NEW_TASKS', 'REAL', 'MIRRORED', 'COURSE', 'AFTER_COURSE', 'ELSEWHERE
            'CLAIMS', 'with_real_country', 'with_mirrored_island', 'manhattan', 'bearing', 'triangle', 'rough', 'steps']
 
 # %% ../../nbs/api/8_papers/1_cities/11_why_study.ipynb #bf4c24f9
-from dataclasses import replace
 from functools import partial
 from itertools import combinations
 from pathlib import Path
@@ -18,25 +17,18 @@ import pandas as pd
 from .._runs.finetuning_job import FineTuningJob, plan_finetuning
 from .._studies.ledger import Claim, Trial
 from .._studies.rules import Rulebook, Tables, rows_of
-from .._studies.steps import Step
+from .._studies.steps import Step, step_for
+from .._studies.tables import every_run, in_role
 from ._atlantis_claims import depends_on_task
-from worldreps.cities._atlantis_study import (
-    TRIO,
-    finetune_of,
-    island_number,
-    on_island,
-    usual_tuning,
-)
-from ._atlantis_tables import ISLANDS, SCATTERED, TRANSFER, in_role, per_run, run_record, transfer_rows
-from ._steps import finetuning_step, pretraining_step
+from ._atlantis_study import TRIO, island_number, on_island, usual_tuning
+from ._atlantis_tables import ISLANDS, SCATTERED, TRANSFER, per_run, run_record, transfer_rows
 from .measures import carried
 from ..config import split_settings
 from ..editing import add_cities, move_cities
 from ..job import Job, plan
 from ..task import TASKS, define_task
-from ..world import World, add_atlantis
+from ..world import ATLANTIS, World, add_atlantis
 from ..world._plane import geonames
-from ..world._regions import ATLANTIS
 
 # %% ../../nbs/api/8_papers/1_cities/11_why_study.ipynb #c3a52f98
 def with_real_country(world: World, cities: int, number: int) -> World:
@@ -92,29 +84,23 @@ def steps(preset: str, seed: int, settings: list[str], runs: Path) -> list[Step]
     """One seed of the study. Its usual fine-tunes are those of `atlantis`."""
     before, after = split_settings(settings)
     seven = plan(preset, "all", seed, before)
-    teach, count, course = (
-        partial(on_island, seven, after, runs),
-        usual_tuning(seven, after).new_cities,
-        _course(seven),
-    )
-    parent = pretraining_step(seven, runs)
-    learner = replace(finetuning_step(course, parent), role=COURSE)
+    teach, course = partial(on_island, seven, after, runs), _course(seven)
+    count = usual_tuning(seven, after).new_cities
     real = with_real_country(seven.world, count, seed)
     mirrored = with_mirrored_island(seven.world, count, seven.config.world_seed + island_number(seven, after))
-    listed = [parent, *map(teach, TASKS), learner]
+    listed = [step_for(seven, runs), *map(teach, TASKS), step_for(course, runs, COURSE)]
     listed += [teach(task, role, island) for island, role in enumerate(ISLANDS, 1) for task in TRIO]
     listed += [teach(pair, SCATTERED, scattered=True) for pair in combinations(TRIO, 2)]
-    listed += [replace(finetune_of(seven, tasks, after, runs, real), role=REAL) for tasks in TRIO]
-    listed += [replace(finetune_of(seven, task, after, runs, mirrored), role=MIRRORED) for task in TRIO[:2]]
+    listed += [step_for(plan_finetuning(seven, tasks, seed, after, real), runs, REAL) for tasks in TRIO]
+    listed += [step_for(plan_finetuning(seven, task, seed, after, mirrored), runs, MIRRORED) for task in TRIO[:2]]
     changes = after | {"island": island_number(seven, after)}
     jobs = (plan_finetuning(course, task, seed, changes) for task in (*TRIO[:2], *NEW_TASKS))
-    listed += [replace(finetuning_step(job, learner), role=AFTER_COURSE) for job in jobs]
-    return listed
+    return listed + [step_for(job, runs, AFTER_COURSE) for job in jobs]
 
 
 ELSEWHERE = per_run("elsewhere_transfer", in_role(REAL, MIRRORED), transfer_rows)
 NEW_TASK_TRANSFER = per_run("new_task_transfer", in_role(AFTER_COURSE), transfer_rows)
-TABLES = per_run("models", lambda step: True, run_record), ELSEWHERE, NEW_TASK_TRANSFER
+TABLES = per_run("models", every_run, run_record), ELSEWHERE, NEW_TASK_TRANSFER
 
 # %% ../../nbs/api/8_papers/1_cities/11_why_study.ipynb #6669fa4c
 PREDICTIONS = {

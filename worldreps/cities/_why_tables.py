@@ -15,14 +15,13 @@ import numpy as np
 import pandas as pd
 
 from ..analysis import answer_gradients, probe, streams
-from ._atlantis_tables import ISLANDS, in_role, per_run, usual_finetunes
-from ._tables import of_models
+from ._atlantis_tables import ISLANDS, per_run
+from ._tables import models, per_model
 from ..data import Questions, draw
 from ..store import Run
 from ..task import TASKS, Task
-from ..world import World, add_atlantis
+from ..world import ATLANTIS, World, add_atlantis
 from ..world._base import free_ids
-from ..world._regions import ATLANTIS
 
 # %% ../../nbs/api/8_papers/1_cities/07_why_tables.ipynb #c9fff6f1
 def _new_city_first(world: World, task: Task, n: int, seed: int = 0) -> Questions:
@@ -55,10 +54,10 @@ def _agreement(run: Run) -> Iterator[dict[str, Any]]:
         a, b = pulls[task, 0], pulls[other, 1]
         cosines = (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
         for layer, cosine in enumerate(cosines, 1):
-            yield {"task": task, "other": other, "layer": layer, "cosine": cosine, "seed": run.record["seed"]}
+            yield {"task": task, "other": other, "layer": layer, "cosine": cosine}
 
 
-GRADIENTS = of_models("gradients", lambda runs: pd.DataFrame(row for run in runs for row in _agreement(run)), "all")
+GRADIENTS = per_model("gradients", models("all"), _agreement)
 
 # %% ../../nbs/api/8_papers/1_cities/07_why_tables.ipynb #714051c9
 def _strangers(questions: Questions) -> Questions:
@@ -92,7 +91,7 @@ def _mechanism(run: Run) -> pd.DataFrame:
 
 
 def _alone(step: Any) -> bool:
-    return usual_finetunes(1)(step) or (in_role(*ISLANDS)(step) and "," not in step.parameters["tasks"])
+    return bool(step.needs) and step.role in ("", *ISLANDS) and len(step.job.tasks) == 1
 
 
 MECHANISMS = per_run("mechanisms", _alone, _mechanism)

@@ -14,20 +14,8 @@ from .._studies.ledger import Trial
 from .._studies.results import StudyPlan
 from .._studies.rules import Rulebook, Tables, rows_of
 from .._studies.tables import RUNS
-from worldreps.evidence._tables import (
-    CUED,
-    FIXED_POINTS,
-    FREE,
-    MEASURES,
-    PICTURED,
-    TIME,
-    TUNING,
-    USUAL,
-    VARIANTS,
-    of_role,
-    slow,
-    steps,
-)
+from . import _tables as made
+from ._tables import CUED, FIXED_POINTS, MEASURES, TIME, USUAL, VARIANTS, slow, steps
 from .runs import EVIDENCE
 
 # %% ../../nbs/api/8_papers/5_evidence/08_study.ipynb #2471bd2c
@@ -35,7 +23,7 @@ CLAIMS = Rulebook()
 
 
 def _rows(tables: Tables, seed: int, role: str) -> pd.DataFrame:
-    return of_role(rows_of(tables, MEASURES, seed), role)
+    return rows_of(tables, MEASURES, seed).query("role == @role")
 
 
 def _beside(rows: pd.DataFrame, untrained: str = "untrained", averaged: str = "averaged") -> dict[str, float]:
@@ -151,7 +139,7 @@ def _orthogonal(tables: Tables, seed: int) -> Trial:
     control="untrained",
 )
 def _ideal(tables: Tables, seed: int) -> Trial:
-    rows = of_role(rows_of(tables, TIME, seed), FREE)
+    rows = rows_of(tables, TIME, seed).query(f"role == {FREE!r}")
     gap, untrained = (abs(rows[name] - rows.ideal).mean() for name in ("ood", "untrained"))
     return Trial(gap, untrained, bool(gap <= 0.05), {"time-averaged input": abs(rows.averaged - rows.ideal).mean()})
 
@@ -199,7 +187,7 @@ STUDIES = [
         "width and the architecture, and under ten variants.",
         steps,
         lambda preset, settings: dict(EVIDENCE.config(preset, settings)),
-        tables=(RUNS, MEASURES, TIME, FIXED_POINTS, TUNING, *PICTURED),
+        tables=(RUNS, MEASURES, TIME, FIXED_POINTS, made.TUNING, *made.PICTURED),
         claims=CLAIMS,
         seeds=(3, 4, 5),
         figures=("3_companions/03_abstraction", "3_companions/04_geometry"),

@@ -8,9 +8,8 @@ __all__ = ['build_explorer', 'explore']
 # %% ../../nbs/api/9_appendix/16_explorer/4_explorer.ipynb #22e528c4
 import unicodedata
 from collections.abc import Iterable
-from contextlib import suppress
 from difflib import get_close_matches
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +19,9 @@ from ..errors import InputError, check_extra
 from ._canvas import Canvas
 from ._controls import Controls, legend, sentence, table
 from ._scenes import MAP, Scene, Subject, matches, pose, similarity
-from ..job import describe_task
 from ..pretrained import SHIPPED, load
 from ..store import Run, list_runs
-from ..task import OwnTask, Task, get_task
+from ..task import Task, get_task
 from ..world import World
 
 # %% ../../nbs/api/9_appendix/16_explorer/4_explorer.ipynb #50521f9b
@@ -77,22 +75,11 @@ def _overlays(
         overlays |= {"truth": np.vstack([true[rows], gap])[path]} if on_map else {}
     return overlays
 
-# %% ../../nbs/api/9_appendix/16_explorer/4_explorer.ipynb #e43bf307
-def _task_of(given: list[Task], subject: Subject, name: str) -> Task:
-    """A run's task. One of the user's stands in only if it is the very version that the run was taught."""
-    run = subject.run
-    for task in given:
-        if task.name == name and isinstance(task, OwnTask) and name in run.record.get("own_tasks", ()):
-            with suppress(InputError):
-                if describe_task(task, run.world)["identity"] == run.record["own_tasks"][name]["identity"]:
-                    return task
-    return run.task(name)
-
 # %% ../../nbs/api/9_appendix/16_explorer/4_explorer.ipynb #f69b9a74
 class _Explorer:
-    def __init__(self, folders: dict[str, Path], run: str, other: str, tasks: Iterable[Task]) -> None:
+    def __init__(self, folders: dict[str, Path], run: str, other: str, tasks: list[Task]) -> None:
         self.subject, self.names = lru_cache(4)(lambda name: Subject(Run(folders[name]))), lru_cache(4)(_city_names)
-        self.task, self.busy = lru_cache(64)(partial(_task_of, list(tasks))), False
+        self.task, self.busy = lru_cache(64)(lambda subject, name: subject.run.task(name, tasks)), False
         self.first: Subject | None = None
         self.shown: list[Subject] = []
         self.controls = c = Controls(list(folders))
@@ -193,12 +180,8 @@ def build_explorer(
         folders[name] = folder
         return name
 
-    return _Explorer(
-        folders,
-        name_of(run),
-        name_of(beside) if beside else "",
-        [get_task(t) if isinstance(t, str) else t for t in tasks],
-    )
+    own = [get_task(task) if isinstance(task, str) else task for task in tasks]
+    return _Explorer(folders, name_of(run), name_of(beside) if beside else "", own)
 
 
 def explore(

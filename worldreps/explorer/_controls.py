@@ -15,7 +15,7 @@ import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
 from ._scenes import COMPONENTS, MAP, Site, Subject
-from ..world._regions import palette
+from ..world import palette
 
 # %% ../../nbs/api/9_appendix/16_explorer/3_controls.ipynb #37bcbcca
 _VIEW = """

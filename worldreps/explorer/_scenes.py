@@ -19,12 +19,10 @@ from ..analysis import cka, probe, streams
 from ..analysis._probes import standardised
 from ..data import Questions, held_out
 from ..errors import InputError
-from ..job import analysed
 from ..pretraining import ask
-from ..store import Run, not_stored
+from ..store import Run, analysed, not_stored
 from ..task import Task
-from ..world import add_atlantis, flat
-from ..world._regions import ATLANTIS
+from ..world import ATLANTIS, add_atlantis, flat
 
 # %% ../../nbs/api/9_appendix/16_explorer/1_scenes.ipynb #091a66ff
 MAP, COMPONENTS = "the map, by a probe", "principal components"
@@ -57,16 +55,16 @@ class Subject:
     def __init__(self, run: Run) -> None:
         self.run, self.steps, every = run, run.curves.step.tolist(), len(run.probed)
         self.rows = np.sort(np.random.default_rng(0).permutation(every)[:MOST_SHOWN])
-        self.world, known = run.probed.subset(self.rows), len(self.rows)
+        self.world, self.grown, known = run.probed.subset(self.rows), run.world, len(self.rows)
         if ATLANTIS not in run.world.regions:
             count = TUNINGS.get(run.record["preset"], {}).get("new_cities", 100)
             with suppress(InputError):  # a world of the user's own is stored without its way to grow
-                grown = add_atlantis(run.world, count, run.config.world_seed)
+                self.grown = grown = add_atlantis(run.world, count, run.config.world_seed)
                 self.world = grown.subset(np.r_[analysed(run.world)[self.rows], len(run.world) : len(grown)])
         self.new = self.world.regions == ATLANTIS
         self.new &= (~self.new).sum() >= 10  # with too little else to probe, Atlantis is the world
         self.readable = known if run.config.text == "city" else len(self.world)  # so many cities, from the first
-        self.prompts = run.tokenizer.prompts(self.world, run._prefix, np.arange(self.readable)[:, None], complete=False)
+        self.prompts = run.tokenizer.prompts(self.world, run.prefix, np.arange(self.readable)[:, None], complete=False)
         self.kept = sorted(int(path.stem) for path in (run.folder / "weights").glob("*.safetensors")) or self.steps
         self.keys = pd.MultiIndex.from_arrays([self.world["name"], *self.world.latent.T])
         self.streams = lru_cache(max(2, 60_000 // len(self.world)))(self._streams)
@@ -162,23 +160,17 @@ def pose(subject: Subject, task: Task, rows: Sequence[int], step: int) -> dict[s
     if step not in subject.kept:
         kept = ", ".join(f"{each:,}" for each in subject.kept)
         raise InputError(f"A shipped model cannot answer at step {step:,}. It keeps its weights only at {kept}.")
-    run, world, cities = subject.run, subject.world, np.array([rows])
-    options, answers, truth = None, np.zeros(1, np.int64), ""
-    if task.options:  # its answer is about the world that the model knows, whole
-        world, cities = run.world, pd.Index(run.world.ids).get_indexer(world.ids[list(rows)])[None]
-        if (cities < 0).any():
-            raise InputError(f"This model's world has no Atlantis for {task.name} to survey. Pick other cities.")
-        options, answers = task.pose(world, cities, np.random.default_rng(rows))
-    elif task.rule is not_stored:
-        truth = "unknown: explore(tasks=...) needs this version"
-    else:
-        answers = task.answer(world, cities)
+    run, ids, rng = subject.run, subject.world.ids[list(rows)], np.random.default_rng(rows)
+    world = run.world if np.isin(ids, run.world.ids).all() else subject.grown  # whole, since a survey looks around
+    cities = pd.Index(world.ids).get_indexer(ids)[None]
+    unknown = "unknown: explore(tasks=...) needs this version" * (task.rule is not_stored)
+    options, answers = (None, np.zeros(1, np.int64)) if unknown else task.pose(world, cities, rng)
     question = Questions(world, task, cities, answers, options)
     (reply,) = ask(run.model(step), run.tokenizer, question)
     return {
         "question": question.lines()[0].rpartition("=")[0] + "=",
         "model": str(int(reply)) if reply.isdecimal() and not task.is_accuracy else reply,
-        "truth": truth or question.replies()[0],
+        "truth": unknown or question.replies()[0],
         "step": f"{step:,}",
         "held out": "yes" if held_out(world.ids[cities])[0] else "no",
     }

@@ -11,12 +11,11 @@ from pathlib import Path
 import pandas as pd
 
 from .._studies.ledger import Trial
-from .._studies.results import StudyPlan
 from .._studies.rules import Tables, rows_of
 from .._studies.steps import Step
 from .tasks import HELD_OUT, TRAINED
 from .world import INTEGERS
-from ..symbolic._claims import shared_claims, shared_plan, with_mlp
+from ..symbolic._claims import shared_claims, study_of, with_mlp
 from ..symbolic._tables import COUNTS, LESSONS, SCRATCH, model_steps
 from ..symbolic.runs import plan
 
@@ -29,16 +28,11 @@ def steps(preset: str, seed: int, settings: list[str], runs: Path) -> list[Step]
     order = list(TRAINED)
     models = [(_POOL, order[:count]) for count in COUNTS]
     models += [(_WITHOUT, [task for task in order if task != "successor"][:8]), (_ALONE, ["successor"])]
-    return [
-        step
-        for role, tasks in models
-        for step in model_steps(
-            plan(INTEGERS, preset, tasks, seed, settings), runs, role, [*HELD_OUT], tasks == order[:1]
-        )
-    ]
+    jobs = [(plan(INTEGERS, preset, tasks, seed, settings), role, tasks == order[:1]) for role, tasks in models]
+    return [step for job, role, scratch in jobs for step in model_steps(job, runs, role, [*HELD_OUT], scratch)]
 
 
-CLAIMS = shared_claims(INTEGERS, "0.200 with one task, 0.371 with 16, on other targets", "digit sum: 87% falls to 0%")
+CLAIMS = shared_claims("0.200 with one task, 0.371 with 16, on other targets", "digit sum: 87% falls to 0%")
 
 # %% ../../nbs/api/8_papers/4_integers/02_study.ipynb #a4780b67
 @CLAIMS.add(
@@ -76,11 +70,10 @@ def _predecessor(tables: Tables, seed: int) -> pd.Series:
     return rows.groupby(["role", "count"]).accuracy.mean()
 
 
-_MAIN = StudyPlan(
-    "integers",
+_MAIN = study_of(
+    INTEGERS,
     "Models of the first 1 to 16 tasks, two controls for successor, and their few-shot fine-tunes.",
     steps,
-    **shared_plan(INTEGERS),
     claims=CLAIMS,
     seeds=(3, 4, 5),
     figures=("3_companions/01_permutations_and_integers",),

@@ -15,28 +15,18 @@ import numpy as np
 import pandas as pd
 
 from .._studies.ledger import Trial
-from .._studies.results import StudyPlan
 from .._studies.rules import Tables, rows_of
 from .._studies.steps import Step
-from .._studies.tables import Table, of_each_seed
+from .._studies.tables import in_role, of_groups
 from ..analysis import cka
 from ..config import parse_settings
 from .statistics import RELATIONS
 from .world import PERMUTATIONS, pools
-from ..symbolic._claims import shared_claims, shared_plan, with_mlp
-from worldreps.symbolic._tables import (
-    COUNTS,
-    LESSONS,
-    SCRATCH,
-    is_nested,
-    job_of,
-    model_steps,
-    sizes_for,
-    targets_of,
-    within_size,
-)
+from ..symbolic import _tables as shared
+from ..symbolic._claims import shared_claims, study_of, with_mlp
+from ..symbolic._tables import COUNTS, LESSONS, SCRATCH, is_nested, model_steps, within_size
 from ..symbolic.questions import Numbers
-from ..symbolic.runs import SymbolicRun, plan
+from ..symbolic.runs import plan
 
 # %% ../../nbs/api/8_papers/3_permutations/02_study.ipynb #f7bb8214
 _SPECIALISTS = [name for relation in RELATIONS for name in relation[:2]]
@@ -59,18 +49,17 @@ _States = tuple[np.ndarray, np.ndarray]  # trained and untrained
 
 
 def _states(step: Step, objects: list[Numbers]) -> _States:
-    run = SymbolicRun(step.folder)
-    return run.states(PERMUTATIONS, objects), run.states(PERMUTATIONS, objects, step=0)
+    return (run := step.run).states(PERMUTATIONS, objects), run.states(PERMUTATIONS, objects, step=0)
 
 
 def _compare(a: _States, b: _States, objects: list[Numbers]) -> dict[str, float]:
-    sizes = sizes_for(PERMUTATIONS, objects)
+    sizes = shared.sizes_for(PERMUTATIONS, objects)
     trained, untrained = (cka(within_size(x, sizes), within_size(y, sizes)) for x, y in zip(a, b))
     return {"cka": trained, "raw": cka(a[0], b[0]), "untrained": untrained}
 
 
 def _objects(steps: list[Step]) -> list[Numbers]:
-    return targets_of(PERMUTATIONS, job_of(PERMUTATIONS, steps[0]).config)[0]
+    return shared.targets_of(PERMUTATIONS, steps[0].job.config)[0]
 
 
 def _specialists(steps: list[Step]) -> Iterator[dict[str, Any]]:
@@ -96,31 +85,27 @@ def _across_pools(steps: list[Step]) -> Iterator[dict[str, Any]]:
         yield {"count": count} | _compare(_states(a, objects), _states(b, objects), objects)
 
 
-SPECIALISTS: Table = of_each_seed("specialists", lambda step: step.role == "specialist", _specialists)
-SYMMETRIES = of_each_seed("symmetries", SPECIALISTS.wanted, _symmetries)
-ACROSS_POOLS = of_each_seed("across_pools", is_nested, _across_pools)
+SPECIALISTS = of_groups("specialists", in_role("specialist"), _specialists)
+SYMMETRIES = of_groups("symmetries", SPECIALISTS.wanted, _symmetries)
+ACROSS_POOLS = of_groups("across_pools", is_nested, _across_pools)
 
 # %% ../../nbs/api/8_papers/3_permutations/02_study.ipynb #ebbcb5bb
-CLAIMS = shared_claims(PERMUTATIONS, "0.207 with one task, 0.301 with 16", "49% falls to 18%, with 16 other tasks")
+CLAIMS = shared_claims("0.207 with one task, 0.301 with 16", "49% falls to 18%, with 16 other tasks")
 
 
 def _few_shot(tables: Tables, seed: int) -> tuple[pd.Series, pd.Series, float]:
     """Mean accuracies: by rate and number of tasks, from scratch by rate, and of the majority answer."""
     rows = rows_of(tables, LESSONS, seed)
     taught, scratch = rows[rows.role != SCRATCH], rows[rows.role == SCRATCH]
-    return (
-        taught.groupby(["rate", "count"]).accuracy.mean(),
-        scratch.groupby("rate").accuracy.mean(),
-        rows.majority.mean(),
-    )
+    by_count, by_rate = taught.groupby(["rate", "count"]).accuracy.mean(), scratch.groupby("rate").accuracy.mean()
+    return by_count, by_rate, rows.majority.mean()
 
 
 @CLAIMS.add(
     "few-shot-rises-with-tasks",
     says="Accuracy after 20 examples of a new task rises from 1 to 16 tasks.",
     rule="At the authors' learning rate, 1e-5, the mean accuracy on the new tasks is at least 0.05 higher with 16 "
-    "tasks "
-    "than with one.",
+    "tasks than with one.",
     published="16.6% with one task, 33.6% with 16",
     measured="accuracy with 16 tasks",
     control="with one",
@@ -136,8 +121,7 @@ def _few_shot_rises(tables: Tables, seed: int) -> Trial:
     "few-shot-beats-controls",
     says="Sixteen tasks make a better few-shot learner than no pretraining, or than guessing.",
     rule="At its best learning rate, the model of 16 tasks is at least 0.02 above the majority answer, and as far "
-    "above "
-    "training from scratch at any rate.",
+    "above training from scratch at any rate.",
     published="",
     measured="accuracy with 16 tasks",
     control="the best control",
@@ -194,13 +178,11 @@ def _symmetry_aligns(tables: Tables, seed: int) -> Trial:
     )
 
 # %% ../../nbs/api/8_papers/3_permutations/02_study.ipynb #bfe29a42
-_SHARED = shared_plan(PERMUTATIONS)
-_MAIN = StudyPlan(
-    "permutations",
+_MAIN = study_of(
+    PERMUTATIONS,
     "Models of 1 to 16 statistics from each of two pools, their few-shot fine-tunes, and sixteen specialists.",
     steps,
-    _SHARED["settings"],
-    (*_SHARED["tables"], SPECIALISTS, SYMMETRIES, ACROSS_POOLS),
+    *(SPECIALISTS, SYMMETRIES, ACROSS_POOLS),
     claims=CLAIMS,
     figures=("3_companions/01_permutations_and_integers", "3_companions/02_alignment"),
 )

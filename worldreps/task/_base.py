@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,14 +19,7 @@ from numpy.typing import ArrayLike
 from ..errors import InputError
 from ..world import Plane, World
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
 # %% ../../nbs/api/2_task/1_task.ipynb #4d7626e0
-def _path(points: np.ndarray) -> list[np.ndarray]:
-    return [points]
-
-
 @dataclass(frozen=True)
 class Task:
     """One kind of question."""
@@ -40,39 +33,37 @@ class Task:
     unit: str = ""
     balanced: bool = False  # whether every label is asked for equally often
     semicolon: int = 0  # how many cities come before the semicolon, if the text has one
-    strokes: Callable[[np.ndarray], list[np.ndarray]] = field(default=_path, repr=False)
+    strokes: Callable[[np.ndarray], list[np.ndarray]] = field(default=lambda points: [points], repr=False)
 
     # Only a survey has other values for these.
-    listed = 0  # the most cities in an answer
+    ranges = tuple[tuple[int, int], ...]()  # the least and greatest value of each option, such as a radius
+    template = ""  # what follows the cities, with {} for each option
+    spellings = tuple[str, ...]()  # of the options, unless they are numbers
+    listed = 0  # the most cities in an answer that is a list
     hidden = False  # whether the question leaves its cities out
-
-    @property
-    def options(self) -> tuple[tuple[int, int], ...]:
-        """The least and the greatest value of each number that a question has besides its cities."""
-        return ()
 
     @property
     def words(self) -> list[str]:
         """The tokens that it needs, besides digits and marks."""
-        return [f"{self.word}(", *self.labels]
+        return [f"{self.word}(", *self.labels, *re.findall("[A-Za-z]+=", self.template), *self.spellings]
 
     @property
     def is_accuracy(self) -> bool:
         """Whether its score is the share of right replies, and not an error."""
         return bool(self.labels or self.listed)
 
-    @property
-    def metric(self) -> str:
-        """What its score measures."""
-        return "accuracy" if self.is_accuracy else "mean absolute error"
-
     def answer(self, world: World, rows: np.ndarray) -> np.ndarray:
         """The true answers for rows of a world, of shape (questions, entities)."""
         return self.rule(world.latent[rows])
 
-    def pose(self, world: World, rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Random options for such rows, if it has any, and the answers."""
-        return np.empty((len(rows), 0), np.int64), self.answer(world, rows)
+    def pose(self, world: World, rows: np.ndarray, rng: np.random.Generator, options: Any = None) -> list[np.ndarray]:
+        """The options of such questions, which are random unless given, and their answers."""
+        return [np.empty((len(rows), 0), np.int64), self.answer(world, rows)]
+
+    def fill(self, world: World, n: int, choose: Callable, rng: np.random.Generator) -> list[np.ndarray]:
+        """The rows, options and answers of `n` questions. `choose` gives as many rows as it is asked for."""
+        rows = choose(n)
+        return [rows, *self.pose(world, rows, rng)]
 
     def accepts(self, world: World, rows: np.ndarray, options: list[int], reply: list[int], answer: list[int]) -> bool:
         """Whether a reply that lists entities is right."""
@@ -83,9 +74,10 @@ class Task:
         return [";" if i == self.semicolon else "," for i in range(1, size)]
 
     def question(self, cities: Sequence[str], options: Sequence[int] = ()) -> str:
-        """The paper's text of a question, up to and including the equals sign. Only a survey has options."""
-        marks = [*self.separators(len(cities)), ")="]
-        return f"{self.word}(" + "".join(city + mark for city, mark in zip(cities, marks))
+        """The paper's text of a question, up to and including the equals sign."""
+        named = "".join(mark + city for mark, city in zip(["", *self.separators(len(cities))], cities))
+        spelt = [self.spellings[option] if self.spellings else option for option in options]
+        return f"{self.word}({'' if self.hidden else named}{self.template.format(*spelt)})="
 
     def spell(self, answer: int) -> str:
         """The text of an answer."""
@@ -100,21 +92,6 @@ class Task:
             return float(np.mean([reply == self.labels[answer] for reply, answer in pairs]))
         errors = [abs(int(r) - a) if r.isascii() and r.isdigit() else self.worst for r, a in pairs]
         return float(np.mean([min(error, self.worst) for error in errors]))
-
-    def guess(self, answers: np.ndarray) -> str:
-        """The best reply for one who ignores the question: the commonest label, or the median."""
-        return self.spell(int(np.bincount(answers).argmax() if self.labels else np.median(answers)))
-
-    def draw(self, ax: "Axes", points: np.ndarray, names: Sequence[str] = "abcdef") -> None:
-        """Draw one question, given as points of shape (cities, 2), with its answer for a title."""
-        for stroke in self.strokes(points):
-            ax.plot(*stroke.T, color="#0072B2", linewidth=1.5)
-        ax.scatter(points[:, 0], points[:, 1], color="black", s=16, zorder=3)
-        for name, point in zip(names, points):
-            ax.annotate(name, point, xytext=(4, 4), textcoords="offset points", parse_math=False)
-        ax.set_title(f"{self.name} = {self.spell(int(self.rule(points[None])[0]))}")
-        (x, y), reach = (points.min(0) + points.max(0)) / 2, 0.7 * max(np.ptp(points, axis=0).max(), 1)
-        ax.set(xlim=(x - reach, x + reach), ylim=(y - reach, y + reach), aspect="equal")
 
 # %% ../../nbs/api/2_task/1_task.ipynb #3f23c7a3
 _RESERVED = r"all|step|(cpu_)?seconds|(train|test)_loss|probe_(r2|error)|new_.*"  # the other columns of a run's curves

@@ -6,9 +6,9 @@
 __all__ = ['Rule', 'SURVEYS', 'Survey']
 
 # %% ../../nbs/api/2_task/3_surveys.ipynb #8333e371
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -30,36 +30,39 @@ class Survey(Task):
     """A task that looks at the whole world."""
 
     survey: Rule = field(repr=False)  # from the world, cities and options; an empty list if there is no answer
-    template: str  # what follows the cities, with {} for each option
-    ranges: tuple[tuple[int, int], ...]  # each option's least and greatest value
-    spellings: tuple[str, ...] = ()  # of the options, unless they are numbers
-    listed: int = 0  # the most cities in an answer, or 0 if it is a number
-    hidden: bool = False  # whether the question leaves its cities out
+    template: str
+    ranges: tuple[tuple[int, int], ...]
+    spellings: tuple[str, ...] = ()
+    listed: int = 0
+    hidden: bool = False
     allows: Callable[[np.ndarray, np.ndarray, list[int], list[int]], bool] | None = field(default=None, repr=False)
     rule: Callable[..., np.ndarray] = field(default=_needs_a_world, repr=False)
-
-    @property
-    def options(self) -> tuple[tuple[int, int], ...]:
-        return self.ranges
-
-    @property
-    def words(self) -> list[str]:
-        return [*super().words, *re.findall("[A-Za-z]+=", self.template), *self.spellings]
 
     def accepts(self, world: World, rows: np.ndarray, options: list[int], reply: list[int], answer: list[int]) -> bool:
         return -1 not in reply and self.allows(world.latent, rows, options, reply) if self.allows else reply == answer
 
-    def question(self, cities: Sequence[str], options: Sequence[int] = ()) -> str:
-        spelt = [self.spellings[option] if self.spellings else option for option in options]
-        return f"{self.word}({'' if self.hidden else ','.join(cities)}{self.template.format(*spelt)})="
-
-    def pose(self, world: World, cities: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Random options for rows of equally many cities, and the answers."""
+    def pose(self, world: World, rows: np.ndarray, rng: np.random.Generator, options: Any = None) -> list[np.ndarray]:
         low, high = np.array(self.ranges).T
-        options = rng.integers(low, high + 1, (len(cities), len(low)))
-        parts = 1 + len(cities) * len(world) // 2_000_000  # each has a table of distances that fits in memory
-        pieces = zip(np.array_split(cities, parts), np.array_split(options, parts))
-        return options, np.concatenate([self.survey(world, *piece, rng) for piece in pieces])
+        options = rng.integers(low, high + 1, (len(rows), len(low))) if options is None else options
+        parts = 1 + len(rows) * len(world) // 2_000_000  # each has a table of distances that fits in memory
+        pieces = zip(np.array_split(rows, parts), np.array_split(options, parts))
+        return [options, np.concatenate([self.survey(world, *piece, rng) for piece in pieces])]
+
+    def fill(self, world: World, n: int, choose: Callable, rng: np.random.Generator) -> list[np.ndarray]:
+        kept, found, tried = list[list[np.ndarray]](), 0, 0
+        while found < n or not kept:
+            if tried > 5000 and not found:
+                raise InputError(
+                    f"These {len(world)} cities give no {self.name} question that has an answer. They are too few, or "
+                    "too far apart or close together: add more, or leave out that task."
+                )
+            posed = super().fill(
+                world, min(int(1.2 * (n - found) * (tried + 1) / (found + 1)) + 8, 20_000), choose, rng
+            )
+            possible = posed[2].reshape(len(posed[2]), -1)[:, 0] >= 0
+            kept.append([part[possible] for part in posed])
+            found, tried = found + possible.sum(), tried + len(possible)
+        return [np.concatenate(parts)[:n] for parts in zip(*kept)]
 
 # %% ../../nbs/api/2_task/3_surveys.ipynb #c70e784d
 _FAR = np.iinfo(np.int64).max
@@ -130,43 +133,16 @@ def _is_walk(xy: np.ndarray, cities: np.ndarray, options: list[int], reply: list
     return len(reply) == length and bool(np.diff(reply).all() and (squares <= limit**2).all())
 
 # %% ../../nbs/api/2_task/3_surveys.ipynb #8be72b0d
-SURVEYS = {
-    task.name: task
-    for task in [
-        Survey(
-            "count", "circlecount", (1,), survey=_count, template=",r={}", ranges=((5, 200),), worst=9999, unit="cities"
-        ),
-        Survey("nearest", "nearest", (1,), survey=_nearest, template=",{}", ranges=((1, 5),), listed=5),
-        Survey(
-            "center",
-            "center",
-            (1, 2, 3, 4, 5),
-            survey=_center,
-            template=";in={}",
-            ranges=((0, 1),),
-            spellings=TRUTH,
-            listed=1,
-        ),
-        Survey(
-            "walk",
-            "rw",
-            (1,),
-            survey=_walk,
-            template="{},{}",
-            ranges=((50, 500), (5, 20)),
-            listed=20,
-            hidden=True,
-            allows=_is_walk,
-        ),
-        Survey(
-            "ring",
-            "randring",
-            (1,),
-            survey=_ring,
-            template=",r={},R={},n={}",
-            ranges=((10, 150), (200, 500), (1, 5)),
-            listed=5,
-            allows=_is_ring,
-        ),
-    ]
-}
+_WALK, _RING, _UP_TO_5 = ((50, 500), (5, 20)), ((10, 150), (200, 500), (1, 5)), (1, 2, 3, 4, 5)
+_FIVE = [
+    Survey(
+        "count", "circlecount", (1,), worst=9999, unit="cities", survey=_count, template=",r={}", ranges=((5, 200),)
+    ),
+    Survey("nearest", "nearest", (1,), survey=_nearest, template=",{}", ranges=((1, 5),), listed=5),
+    Survey(
+        "center", "center", _UP_TO_5, survey=_center, template=";in={}", ranges=((0, 1),), spellings=TRUTH, listed=1
+    ),
+    Survey("walk", "rw", (1,), survey=_walk, template="{},{}", ranges=_WALK, listed=20, hidden=True, allows=_is_walk),
+    Survey("ring", "randring", (1,), survey=_ring, template=",r={},R={},n={}", ranges=_RING, listed=5, allows=_is_ring),
+]
+SURVEYS = {task.name: task for task in _FIVE}

@@ -11,7 +11,6 @@ import json
 import platform
 import time
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -50,11 +49,6 @@ def choose_device(recipe: BaseRecipe) -> torch.device:
     if recipe.device == "cuda" and not gpu_works():
         raise InputError("device=cuda is impossible: PyTorch finds no GPU here that it can use. Use device=cpu.")
     return torch.device("cuda" if recipe.device != "cpu" and gpu_works() else "cpu")
-
-
-def setup(device: torch.device) -> dict[str, Any]:
-    """What a run records of the hardware."""
-    return {"device": device.type, "threads": torch.get_num_threads()}
 
 # %% ../../nbs/api/4_training/4_loop.ipynb #917783c8
 def _keep_freed_memory() -> None:
@@ -124,29 +118,28 @@ _Row = dict[str, float]
 _RESUME = "resume.safetensors"
 
 
+def _states(stepper: Stepper) -> Iterator[tuple[str, Tensor, dict[str, Tensor]]]:
+    """Each weight's key in the file, the weight, and its optimiser's state for it."""
+    for i, optimizer in enumerate(stepper.optimizers):
+        for j, weight in enumerate(weight for group in optimizer.param_groups for weight in group["params"]):
+            yield f"{i}.{j}.", weight, optimizer.state[weight]
+
+
 def _save(folder: Path, stepper: Stepper, curves: list[_Row]) -> None:
     write_file(at_step(folder, "weights", int(curves[-1]["step"])), save(stepper.model.state_dict()))
-    state = {
-        f"{i}.{j}.{name}": value
-        for i, optimizer in enumerate(stepper.optimizers)
-        for j, values in optimizer.state_dict()["state"].items()
-        for name, value in values.items()
-    }
-    write_file(folder / _RESUME, save(state, metadata={"curves": json.dumps(curves)}))
+    saved = {key + name: value for key, _, state in _states(stepper) for name, value in state.items()}
+    write_file(folder / _RESUME, save(saved, metadata={"curves": json.dumps(curves)}))
 
 
 def _restore(folder: Path, stepper: Stepper) -> list[_Row]:
     """Load the latest checkpoint, if there is one, and return the curves up to it."""
     if not (folder / _RESUME).exists():
         return []
-    states: list[dict[int, dict[str, Tensor]]] = [defaultdict(dict) for _ in stepper.optimizers]
     with reading(folder / _RESUME) as path, safe_open(path, "pt") as file:
-        curves = json.loads(file.metadata()["curves"])
-        for key in file.keys():  # noqa: SIM118 (it is not a dict)
-            i, j, name = key.split(".")
-            states[int(i)][int(j)][name] = file.get_tensor(key).clone()
-    for optimizer, state in zip(stepper.optimizers, states):
-        optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
+        curves, names = json.loads(file.metadata()["curves"]), file.keys()
+        for key, weight, state in _states(stepper):
+            for name in (name for name in names if name.startswith(key)):
+                state[name.removeprefix(key)] = file.get_tensor(name).to(weight.device, copy=True)
     with reading(at_step(folder, "weights", curves[-1]["step"])) as path:
         stepper.model.load_state_dict(load_file(path))
     return curves
@@ -185,12 +178,8 @@ def _advance(stepper: Stepper, stream: Iterator[Any], start: int, stop: int, bar
     return total.item() / (stop - start)
 
 # %% ../../nbs/api/4_training/4_loop.ipynb #2409c537
-_BAR = {
-    "bar_format": "{percentage:3.0f}%|{bar}| {n}/{total}, {remaining} left{postfix}",
-    "ncols": 79,
-    "mininterval": 1,
-    "smoothing": 0,  # the estimate then includes the time spent at checkpoints
-}
+_BAR = {"bar_format": "{percentage:3.0f}%|{bar}| {n}/{total}, {remaining} left{postfix}", "ncols": 79, "mininterval": 1}
+_BAR["smoothing"] = 0  # the estimate then includes the time spent at checkpoints
 
 
 def train(

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['NAMED', 'Ring', 'Sphere', 'Tree', 'Space', 'named_world', 'read_world', 'as_data', 'from_data', 'World', 'entities',
-           'add_atlantis', 'flat', 'Plane', 'real_world', 'made_up_world']
+           'add_atlantis', 'flat', 'Plane', 'real_world', 'made_up_world', 'ATLANTIS', 'palette']
 
 # %% ../../nbs/api/1_world/5_others.ipynb #4a4f2e91
 import heapq
@@ -22,9 +22,10 @@ from ._base import World, add_atlantis, entities, flat, random_ids
 from ._grid import Grid, fit_grid, lay_out
 from ._places import Columns, read_places
 from ._plane import MADE_UP, Plane, made_up_world, plane_of, real_world
+from ._regions import ATLANTIS, palette
 from ._sheets import MAX_ROWS
 
-_all_ = [World, entities, add_atlantis, flat, Plane, real_world, made_up_world]
+_all_ = [World, entities, add_atlantis, flat, Plane, real_world, made_up_world, ATLANTIS, palette]
 
 # %% ../../nbs/api/1_world/5_others.ipynb #414fd581
 class Ring(World):

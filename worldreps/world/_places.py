@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from scipy.spatial import KDTree
+import scipy
 
 from .._plumbing.text_tables import unguarded
 from ..errors import InputError, check_name, counted
@@ -283,7 +283,7 @@ def _check_origin(places: pd.DataFrame, rows: list[Row], unit: str) -> None:
         return
     others, alone = np.unique(points[~zero], axis=0), False
     if len(others) >= 5:
-        spacing = np.median(KDTree(others).query(others[:: 1 + len(others) // 1000], 2)[0][:, 1])
+        spacing = np.median(scipy.spatial.KDTree(others).query(others[:: 1 + len(others) // 1000], 2)[0][:, 1])
         alone = np.linalg.norm(others, axis=1).min() > (50 if "x" in places else 5) * spacing
     if alone or (zero.sum() > 1 and "lat" in places):
         raise InputError(
