@@ -19,6 +19,7 @@ models: .venv/.base
 
 test: lint
 	$(BIN)/python tests/check_notebooks.py
+	@$(BIN)/python -m compileall -q worldreps
 	OMP_NUM_THREADS=1 MPLBACKEND=Agg $(BIN)/nbdev_test --n_workers 2
 	$(PYTEST)
 
@@ -28,7 +29,7 @@ test-full: .venv/.dev
 lint: .venv/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check --quiet
-	$(BIN)/mypy
+	$(BIN)/mypy --num-workers 2
 
 export: .venv/.dev
 	$(BIN)/ruff format --quiet

@@ -31,6 +31,13 @@ def own_store(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def coarse(tmp_path, monkeypatch):
+    """Other processes save figures with few pixels, which is quicker."""
+    (tmp_path / "matplotlibrc").write_text("savefig.dpi: 30")
+    monkeypatch.setenv("MATPLOTLIBRC", str(tmp_path / "matplotlibrc"))
+
+
+@pytest.fixture
 def cluster(tmp_path):
     """The address of a scheduler, and its two workers: three processes, started as a user would."""
     file, local = tmp_path / "scheduler.json", ["--host", "127.0.0.1", "--no-dashboard"]

@@ -51,7 +51,7 @@ class Copy:
 
 
 @pytest.fixture
-def copy(tmp_path):
+def copy(tmp_path, coarse):
     return Copy(tmp_path / "copy")
 
 
@@ -94,7 +94,7 @@ EDITS = {
     "batches": [("_runs/batches", "0.7 * config.steps", "0.8 * config.steps")],
     "optimiser": [(OPTIMISERS, "step % 10 == 0", "step % 20 == 0"), (OPTIMISERS, '"beta1": 0.9', '"beta1": 0.8')],
     "loop": [("training/__init__", "] * share", "] * share * (1 + (step > 5000))")],
-    "training": [(MODEL, "std=sd,", "std=sd / 2,"), ("analysis/_probes", "KFold(5, shuffle", "KFold(4, shuffle")],
+    "training": [(MODEL, "std=sd,", "std=sd / 2,"), ("analysis/_probes", "len(x)), 5)", "len(x)), 4)")],
 }
 
 

@@ -13,6 +13,7 @@ from PIL import Image
 from processes import BIN, ROOT, call, run_cells
 
 from worldreps import findings
+from worldreps.panels import render
 
 FIGURES = sorted(ROOT.glob("nbs/figures/[0-9]*/*.ipynb"))
 every_notebook = pytest.mark.parametrize("path", FIGURES, ids=lambda path: path.stem)
@@ -39,16 +40,16 @@ def test_a_figure_notebook_uses_public_names_and_opens_with_its_pictures(path):
     "path", [path for path in FIGURES if "three_dimensions" not in path.name], ids=lambda path: path.stem
 )
 def test_no_text_is_under_6_points_when_printed_6_and_a_half_inches_wide(path, tmp_path, monkeypatch):
-    smallest, render = [], findings.render
+    smallest = []
 
-    def measured(figure, *options):
-        files = render(figure, *options)
+    def measure(figure, *rest):
+        figure.savefig = lambda *given, **options: None  # it is laid out, and never painted
+        render(figure, "a signature")
         texts = [text for text in figure.findobj(Text) if text.get_visible() and text.get_text().strip()]
         inches = max(figure.get_tightbbox().width, figure.get_figwidth())
         smallest.append(min(text.get_fontsize() for text in texts) * 6.5 / inches)
-        return files
 
-    monkeypatch.setattr(findings, "render", measured)
+    monkeypatch.setattr(findings, "show", measure)
     run_cells(path, {})
     assert smallest and min(smallest) >= 6
 

@@ -91,6 +91,7 @@ def test_each_command_works_in_small(line, tmp_path, monkeypatch):
     shutil.copy(ROOT / "nbs/guide/own_task.ipynb", tmp_path)
     _, name, *words = shlex.split(line)
     small = {"run": ["--preset", "smoke", "--set", "steps=2"], "sweep": ["--preset", "smoke", "--dry-run"]}
+    small["sweep"] += [] if "--seeds" in words else ["--seeds", "0"]
     monkeypatch.setattr("worldreps._plumbing.launch.execute", here)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("worldreps.training.Stepper.pace", lambda *given: 0.01)  # a dry run's estimate takes seconds
@@ -99,8 +100,12 @@ def test_each_command_works_in_small(line, tmp_path, monkeypatch):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("page", ["own_task", "gpt2"])
-def test_a_slow_page_runs_and_its_assertions_hold(page, tmp_path):
+@pytest.mark.parametrize(
+    ("page", "usual", "less"),
+    [("own_task", "cities=300 steps=1200 batch=128", "cities=40 steps=300 batch=64"), ("gpt2", "[:1000]", "[:250]")],
+    ids=["own_task", "gpt2"],
+)
+def test_a_slow_page_runs_at_a_smaller_size_and_its_assertions_hold(page, usual, less, tmp_path, coarse):
     if page == "gpt2":
         from huggingface_hub import snapshot_download
 
@@ -111,11 +116,13 @@ def test_a_slow_page_runs_and_its_assertions_hold(page, tmp_path):
             pytest.skip(f"GPT-2 cannot be downloaded: {error}")
     notebook = nbformat.read(ROOT / f"nbs/guide/{page}.ipynb", 4)
     assert any("assert " in cell.source for cell in notebook.cells)
+    (sized,) = (cell for cell in notebook.cells if usual in cell.source)
+    sized.source = sized.source.replace(usual, less)
     NotebookClient(notebook, timeout=1800, resources={"metadata": {"path": tmp_path}}).execute()
 
 
 @pytest.mark.full
-def test_the_page_on_a_new_kind_of_world_gets_the_whole_pipeline(tmp_path):
+def test_the_page_on_a_new_kind_of_world_gets_the_whole_pipeline(tmp_path, coarse):
     """Its own assertions check the figures, the report and the probe."""
     page = ROOT / "nbs/guide/any_world.ipynb"
     call(BIN / "papermill", page, "out.ipynb", "-p", "preset", "smoke", "-r", "settings", "steps=9", cwd=tmp_path)

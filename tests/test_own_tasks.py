@@ -186,7 +186,7 @@ def test_a_stored_run_opens_without_the_code_and_is_fine_tuned_with_it(saved):
 
 
 @pytest.mark.full
-def test_the_commands_take_a_task_and_a_study_from_a_file(in_two_files, cluster, tmp_path):
+def test_the_commands_take_a_task_and_a_study_from_a_file(in_two_files, coarse, cluster, tmp_path):
     (elsewhere := tmp_path / "elsewhere").mkdir()
     words = ["--preset", "smoke", "--world", "clusters", "--tasks", in_two_files]
     call(BIN / "worldreps", "run", *words, cwd=elsewhere)
@@ -199,7 +199,7 @@ def test_the_commands_take_a_task_and_a_study_from_a_file(in_two_files, cluster,
 
 
 @pytest.mark.full
-def test_a_plain_script_sweeps_its_own_study_and_does_so_once(saved, tmp_path):
+def test_a_plain_script_sweeps_its_own_study_and_does_so_once(saved, coarse, tmp_path):
     saved(HELPER + TASK + "from worldreps.study import sweep\nprint('begun')\nprint(len(sweep(globe)), 'models')")
     out = call(sys.executable, "mine.py", cwd=tmp_path)
     assert out.count("begun") == 1 and out.endswith("2 models\n")

@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 import tomllib
 import venv
+from importlib.metadata import distributions
 
 import nbformat
 import numpy as np
@@ -16,6 +18,8 @@ from check_notebooks import differences
 from processes import BIN, ROOT, call, finish, start
 
 from worldreps.analysis import representations
+from worldreps.job import plan
+from worldreps.pretraining import pretrain
 from worldreps.store import Run
 from worldreps.task import TASKS
 
@@ -80,6 +84,15 @@ def oldest_allowed():
     return [each.partition(",")[0].replace(">=", "==") for each in wanted]
 
 
+def lend_torch(folder):
+    """Links to our PyTorch and its CUDA libraries, which are gigabytes. If they are too new, pip installs others."""
+    folder.mkdir()
+    for each in distributions():
+        if re.match(r"torch$|triton|nvidia|cuda", each.name):
+            for top in {file.parts[0] for file in each.files} - {"..", "__pycache__", *os.listdir(folder)}:
+                (folder / top).symlink_to(each.locate_file(top))
+
+
 @pytest.fixture(scope="module")
 def clean(tmp_path_factory):
     """A folder with a wheel, a git repository of the source, and a new environment with the oldest dependencies."""
@@ -90,6 +103,8 @@ def clean(tmp_path_factory):
     for words in ["init"], ["add", "."], ["commit", "--no-gpg-sign", "--no-verify", "-m", "The source"]:
         call("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", *words, cwd=source)
     venv.create(folder / "env", with_pip=True)
+    lend_torch(folder / "lent")
+    (next(folder.glob("env/lib/*/site-packages")) / "lent.pth").write_text(str(folder / "lent"))
     (folder / "oldest.txt").write_text("\n".join(oldest_allowed()))
     call(folder / "env/bin/pip", "install", "--no-compile", "-c", folder / "oldest.txt", *folder.glob("*.whl"))
     yield folder
@@ -97,9 +112,9 @@ def clean(tmp_path_factory):
 
 
 @pytest.mark.full
-def test_a_clean_install_runs_and_sweeps_outside_the_checkout_with_no_compiler(clean, tmp_path):
+def test_a_clean_install_runs_and_sweeps_outside_the_checkout_with_no_compiler(clean, coarse, tmp_path):
     tools = clean / "env/bin"
-    unset = dict.fromkeys(["CC", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE"], "")  # or each kernel compiles PyTorch again
+    unset = dict.fromkeys(["CC", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE"], "")  # or each kernel compiles pandas again
     bare = {"cwd": tmp_path, "env": os.environ | {"PATH": str(tools)} | unset}
     listing = tools / "pip", "show", "--files", "worldreps"
     from_wheel = {line for line in call(*listing).splitlines() if line.startswith("  worldreps/") and "pyc" not in line}
@@ -155,7 +170,7 @@ def test_the_demo_finds_the_map(tmp_path):
 
 
 @pytest.mark.full
-def test_the_demo_finds_the_map_of_an_even_world_too(tmp_path):
+def test_the_demo_finds_the_map_of_an_even_world_too():
     """The real cities' recipe leaves this one at an R² of 0."""
-    call(COMMAND, "run", "--world", "uniform", "--set", "cities=2000", "steps=1000", "device=cpu", "--out", tmp_path)
-    assert json.loads((tmp_path / "metrics.json").read_text())["probe_r2"] >= 0.9
+    job = plan("demo", settings="cities=2000 steps=1000 checkpoints=1 test_rows=20 device=cpu", world="uniform")
+    assert pretrain(job, progress=False).metrics["probe_r2"] >= 0.9

@@ -51,7 +51,7 @@ def train_here(step):
 
 
 @pytest.mark.full
-def test_the_smoke_sweep_makes_every_figure_and_needs_its_runs_only_once(tmp_path):
+def test_the_smoke_sweep_makes_every_figure_and_needs_its_runs_only_once(tmp_path, coarse):
     """A kernel takes longer to start than a smoke job to train. So the command gets one of each kind and world."""
     every = [(name.split("-")[0], step) for name in STUDIES for step in open_results(name, "smoke", "0").steps]
     needed = {need.folder for _, step in every for need in step.needs}

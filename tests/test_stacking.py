@@ -57,7 +57,7 @@ def test_a_stack_that_runs_out_of_time_resumes_to_the_same_end(smoke_run, tmp_pa
 
 
 @pytest.mark.full
-def test_the_command_needs_no_jupyter_or_dask_and_leaves_what_figures_6_to_8_need(tmp_path):
+def test_the_command_needs_no_jupyter_or_dask_and_leaves_what_figures_6_to_8_need(tmp_path, coarse):
     words = [sys.executable, "-c", BARE, "stack", "--preset", "smoke", "--set", "finetune.steps=3"]
     status, _, err = finish(start(*words, "--minutes", "0.001", cwd=tmp_path))
     assert status == 75 and "To resume" in err, err

@@ -199,8 +199,8 @@ def draw(
     if n < 0:
         raise InputError(f"Cannot draw {n} questions. Ask for 0 or more.")
     rows, part = np.arange(len(world)), world
-    if among is not None:
-        rows, part = rows[among], world.subset(among)
+    if among is not None and not np.array_equal(chosen := rows[among], rows):
+        rows, part = chosen, world.subset(among)
     if len(part) < max(task.sizes):
         raise InputError(
             f"Too few cities: {task.name} needs {max(task.sizes)} and the world has {len(part)}. Add some."

@@ -49,6 +49,11 @@ class Job(BaseJob):
         """Those of its tasks."""
         return [task.name for task in self.tasks]
 
+    @property
+    def examined(self) -> tuple[Task, ...]:
+        """The tasks that it is tested on."""
+        return self.tasks
+
     @cached_property
     def tests(self) -> list[Questions]:
         """Held-out questions for each task."""
@@ -56,7 +61,7 @@ class Job(BaseJob):
 
     @cached_property
     def _described(self) -> dict[str, dict[str, Any]]:
-        return {test.task.name: describe_task(test.task, self.world) for test in self.tests}
+        return {task.name: describe_task(task, self.world) for task in self.examined}
 
     @property
     def changes(self) -> list[str]:
@@ -105,10 +110,14 @@ class Job(BaseJob):
 SAMPLINGS = {"uniform": uniform, "regional": regional, "cross-regional": cross_regional}
 
 
+def every_kind(task: Task) -> int:
+    """Enough questions to have one of each size and label."""
+    return 2 * len(task.sizes) * max(len(task.labels), 1)
+
+
 def check_trainable(job: Job, among: np.ndarray | None = None) -> None:
     for task in job.tasks:
-        every_kind = 2 * len(task.sizes) * max(len(task.labels), 1)
-        draw(job.world, task, every_kind, strategy=SAMPLINGS[job.config.sampling], among=among)
+        draw(job.world, task, every_kind(task), strategy=SAMPLINGS[job.config.sampling], among=among)
 
 
 def check_memory(job: Job) -> None:
@@ -169,5 +178,5 @@ def plan(
             f"The {cities.nouns[1]} all share one latitude, longitude or other coordinate, so there is no map. "
             "Spread them out."
         )
-    job.name  # noqa: B018 (which draws the tests, so that a world too small for them is refused now)
+    job.tests, job.name  # noqa: B018 (now, so that a world too small for them is refused now)
     return job

@@ -76,16 +76,19 @@ def tidy(figure: Figure) -> Figure:
 
 def render(figure: Figure, signature: str, pdf: bool = False, about: Mapping[str, str] = {}) -> dict[str, bytes]:
     """A tidied figure, signed at its foot, as the bytes of a PNG and perhaps of a PDF."""
-    tidy(figure).draw_without_rendering()
+    if (dpi := matplotlib.rcParams["savefig.dpi"]) == "figure":
+        dpi = 180
+    tidy(figure).set_dpi(dpi)
+    if layout := figure.get_layout_engine():
+        layout.execute(figure)
     figure.set_layout_engine("none")  # a layout makes no room for anchored legends, so keep this one
     for each in figure.legends:  # or they would follow the widened edge, onto the signature
         each.set_bbox_to_anchor((0, 0, 1, 1), figure.transFigure)
     lines = textwrap.fill(signature, 120)
     figure.text(0.995, -0.005, lines, ha="right", va="top", size="small", color="#666666", parse_math=False)
-    files, chosen = {}, matplotlib.rcParams["savefig.dpi"]
+    files = {}
     for kind, metadata in [("png", dict(about)), ("pdf", {})][: 1 + pdf]:
-        options: dict[str, Any] = {"dpi": 180 if chosen == "figure" else chosen, "pad_inches": 0.01}
-        figure.savefig(buffer := io.BytesIO(), format=kind, bbox_inches="tight", metadata=metadata, **options)
+        figure.savefig(buffer := io.BytesIO(), format=kind, bbox_inches="tight", pad_inches=0.01, metadata=metadata)
         files[kind] = buffer.getvalue()
     return files
 

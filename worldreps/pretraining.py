@@ -72,7 +72,7 @@ class Experiment(Trainer):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        config, tasks = job.config, [test.task for test in job.tests]
+        config, tasks = job.config, job.examined
         self.tokenizer = make_tokenizer(config.text, job.world, config.pad_answers, tasks)
         tokens, writes_cities = len(self.tokenizer.vocabulary), config.loss == "full" or any(t.listed for t in tasks)
         outputs = tokens - len(job.world) if config.text == "city" and not writes_cities else None

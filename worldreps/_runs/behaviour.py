@@ -7,6 +7,7 @@ __all__ = ['PACKAGE', 'short_hash', 'source_hash', 'edits_to', 'training_parts',
 
 # %% ../../nbs/api/6_runs/16_edited_code.ipynb #651f58da
 import hashlib
+import os
 import sys
 import time
 from collections.abc import Iterable, Mapping
@@ -34,14 +35,20 @@ def source_hash() -> str:
     return short_hash(*(path.read_bytes() for path in sorted(PACKAGE.rglob("*.py"))))
 
 
-def _saved_since_import() -> list[Path]:
-    return [file for file in PACKAGE.rglob("*.py") if IMPORTED_AT <= file.stat().st_mtime <= time.time()]
+_SOURCES = list(map(str, PACKAGE.rglob("*.py")))
+
+
+def _saved_since_import() -> bool:
+    try:
+        return any(IMPORTED_AT <= os.stat(file).st_mtime <= time.time() for file in _SOURCES)
+    except FileNotFoundError:  # a module has moved
+        return True
 
 
 def _readings() -> tuple[object, ...]:
     """Nothing while no module has been saved since we started. After that, a value that any reload changes."""
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith("worldreps.")]
-    return tuple(_Same(module.__spec__) for module in modules) if _saved_since_import() else ()
+    modules = list(sys.modules.items()) if _saved_since_import() else []
+    return tuple(_Same(module.__spec__) for name, module in modules if name.startswith("worldreps."))
 
 
 class _Same:

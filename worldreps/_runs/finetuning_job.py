@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib import import_module
+from itertools import product
 from typing import Any, Literal
 
 import numpy as np
@@ -22,7 +23,7 @@ from ..config import HARDWARE, PREFIX, Config, Recipe, Settings, departures, wit
 from ..data import Questions, Split, draw, one_of
 from ..editing import scatter_cities
 from ..errors import InputError, check_name
-from ..job import Job, check_memory, world_flags
+from ..job import Job, check_memory, every_kind, world_flags
 from ..store import Run
 from ..task import Task, Tasks, briefly, get_tasks
 from ..world import World, add_atlantis
@@ -81,7 +82,7 @@ def _name_of(parent: Job | Run) -> str:
 def _tasks_of(parent: Job | Run, taught: Sequence[Task]) -> list[Task]:
     """Every task that a parent knows. A stored run lacks the rules of the user's own, unless they are now `taught`."""
     if isinstance(parent, Job):
-        return [test.task for test in parent.tests]
+        return list(parent.examined)
     given = {task.name: task for task in taught}
     return [given.get(name) or parent.task(name) for name in parent.metrics["baselines"]]
 
@@ -116,9 +117,13 @@ class FineTuningJob(Job):
             return draw(self.world, task, n, seed, split, partial(one_of, self.new[among]), among)
         return draw(self.world, task, n, seed, split, among=among & ~self.new)
 
+    @cached_property
+    def examined(self) -> tuple[Task, ...]:
+        return get_tasks([*self.known, *self.tasks], self.world)
+
     def _exams(self, about_new: bool) -> list[Questions]:
-        tasks, config = get_tasks([*self.known, *self.tasks], self.world), self.config
-        return [self.questions(task, config.test_rows, config.world_seed, about_new, "test") for task in tasks]
+        config = self.config
+        return [self.questions(task, config.test_rows, config.world_seed, about_new, "test") for task in self.examined]
 
     @cached_property
     def tests(self) -> list[Questions]:
@@ -203,7 +208,8 @@ def plan_finetuning(
         raise InputError("A second stage needs new cities, and an elicitation of at least 1.")
     if tuning.subspace and not (job.new.any() and config.layers > 1):
         raise InputError("A penalty on the subspace needs new cities, and a model of at least two layers.")
-    job.tests, job.new_tests  # noqa: B018 (drawn now, so that a world too small for them is refused now)
+    for task, about_new in product(job.examined, (False, True)):  # so that a world too small for them is refused now
+        job.questions(task, every_kind(task), 0, about_new, "test")
     for task in chosen:
         job.questions(task, 2 * len(task.sizes), 0, about_new=False)
     return job

@@ -129,10 +129,11 @@ class Probe:
 
 
 def _folds(x: np.ndarray, seed: int, groups: ArrayLike | None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    from sklearn.model_selection import GroupKFold, KFold  # here, since it is slow to import
-
     if groups is None:
-        return KFold(5, shuffle=True, random_state=seed).split(x)
+        parts = np.array_split(np.random.RandomState(seed).permutation(len(x)), 5)
+        return ((np.setdiff1d(np.arange(len(x)), held), held) for held in parts)
+    from sklearn.model_selection import GroupKFold  # here, since it takes a second to import
+
     labels = as_array(groups)
     check_same_rows(x, labels)
     if len(np.unique(labels)) < 5:
@@ -158,12 +159,11 @@ def probe(features: ArrayLike, targets: ArrayLike, seed: int = 0, groups: ArrayL
 # %% ../../nbs/api/5_analysis/1_probes.ipynb #cf1b9981
 def pca(features: ArrayLike, components: int = 3) -> np.ndarray:
     """Each row's coordinates along the directions of greatest variance."""
-    from sklearn.decomposition import PCA
-
     x = as_matrix(features, "features", 2)
     if not 1 <= components <= min(x.shape):
         raise InputError(f"Features of shape {x.shape} have no {components} principal components. Ask for fewer.")
-    return PCA(components, svd_solver="full").fit_transform(x)
+    axes = np.linalg.svd(x := x - x.mean(0), full_matrices=False).Vh[:components]
+    return x @ axes.T * np.sign(axes[range(components), np.abs(axes).argmax(1)])  # signed as in scikit-learn
 
 
 def probe_view(features: ArrayLike, fitted: Probe) -> np.ndarray:

@@ -15,7 +15,7 @@ from .._studies.results import StudyPlan
 from .._studies.rules import Rulebook, Tables, rows_of
 from .._studies.tables import RUNS
 from . import _tables as made
-from ._tables import CUED, FIXED_POINTS, MEASURES, TIME, USUAL, VARIANTS, slow, steps
+from ._tables import CUED, FIXED_POINTS, FREE, MEASURES, TIME, USUAL, VARIANTS, slow, steps
 from .runs import EVIDENCE
 
 # %% ../../nbs/api/8_papers/5_evidence/08_study.ipynb #2471bd2c
