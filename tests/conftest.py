@@ -21,7 +21,7 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     """The slowest files first, so that two workers finish together."""
-    slowest = ["test_reports", "test_package"]
+    slowest = ["test_reports", "test_package", "test_manual", "test_edits", "test_cli"]
     items.sort(key=lambda item: [*slowest, item.path.stem].index(item.path.stem))
 
 

@@ -235,7 +235,7 @@ def test_in_jupyterlab_each_control_changes_the_picture(chromium, lab):
         tab.get_by_placeholder(f"city {number}", exact=True).fill(name)
     expect(plot).to_contain_text("distance: the model says")
     with tab.expect_response(lambda response: response.request.method == "PUT" and "contents" in response.url):
-        tab.keyboard.press("Control+s")
+        tab.locator("[data-command='docmanager:save']").click()
     tab.reload()
     expect(plot).to_contain_text("atlantis-distance")
     expect(plot.locator(".annotation-text", has_text="Atlantis 1")).to_have_count(2)

@@ -238,11 +238,9 @@ def show_runs(
     if csv:
         guarded(table).to_csv(sys.stdout, index=False, lineterminator="\n")
     elif len(table):
-        varying = table.loc[:, "code":].columns[1:]
-        shown = table[
-            ["name", "state", "kind", "code", "steps", *varying, "probe_r2", "seconds", "megabytes", "modified"]
-        ]
-        shown = shown.round({"probe_r2": 3, "seconds": 1, "megabytes": 1}).astype(object).where(shown.notna(), "")
+        varying, digits = table.loc[:, "code":].columns[1:], {"probe_r2": 3, "seconds": 1, "megabytes": 1}
+        shown = table[["name", "state", "kind", "code", "steps", *varying, *digits, "modified"]]
+        shown = shown.round(digits).astype(object).where(shown.notna(), "")
         print(shown.to_string(index=False))
     say(f"{counted(len(table), 'run')} in {store_folder(runs)}, {table.megabytes.sum():,.1f} MB.")
 

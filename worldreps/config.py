@@ -70,7 +70,7 @@ class BaseRecipe(BaseModel):
                     "a smaller batch, or device=cuda for a GPU that is large enough."
                 )
 
-
+# %% ../nbs/api/4_training/1_settings.ipynb #6d616c7e
 def transformer_size(layers: int, width: int, mlp: int, tokens: int) -> tuple[int, int]:
     """The fewest weights that a Transformer has, and the fewest activations that it keeps for a row of `tokens`."""
     return layers * width * (4 * width + 2 * mlp), layers * tokens * (6 * width + 2 * mlp)

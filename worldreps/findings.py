@@ -79,15 +79,12 @@ def _numbers(spaced: object) -> list[str]:
 
 def seed_by_seed(claim: pd.Series) -> str:
     """The numbers that decided a row of verdicts.csv."""
-    marked = (
-        f"{x} {_MARKS[outcome]}" for x, outcome in zip(_numbers(claim.each_measured), claim.each_holds.split(" / "))
-    )
+    outcomes = map(_MARKS.get, claim.each_holds.split(" / "))
+    marked = ", ".join(f"{x} {mark}" for x, mark in zip(_numbers(claim.each_measured), outcomes))
     others = [(claim.control.rpartition(":")[0].rpartition("; ")[2], claim.each_control)]
     if pd.notna(beside := claim.get("each_beside")):
         others += [part.rpartition(": ")[::2] for part in beside.split("; ")]
-    return "; ".join(
-        [f"{claim.what}: {', '.join(marked)}", *(f"{what}: {', '.join(_numbers(x))}" for what, x in others)]
-    )
+    return "; ".join([f"{claim.what}: {marked}", *(f"{what}: {', '.join(_numbers(x))}" for what, x in others)])
 
 
 def verdict_in_words(claim: pd.Series) -> str:
@@ -157,7 +154,7 @@ class Findings:
     def __repr__(self) -> str:
         return f"Findings of {self.signature}"
 
-
+# %% ../nbs/api/7_studies/6_findings.ipynb #a64ca655
 def show(figure: Figure, name: str, title: str, caption: str, signature: str, out: str | Path, pdf: object) -> None:
     """The same for a figure of no one study. The title and the caption travel inside the PNG."""
     from IPython.display import Image, Markdown, display

@@ -6,6 +6,8 @@
 __all__ = ['plot_points', 'axis_labels', 'plot_world']
 
 # %% ../nbs/api/1_world/6_maps.ipynb #b74ed844
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -44,16 +46,8 @@ def add_legend(figure: Figure, regions: np.ndarray) -> None:
     letters = get_font(findfont(FontProperties())).get_charmap()
     if len(colours) <= 14 and all(len(name) <= 20 and {*map(ord, name)} <= letters.keys() for name in colours):
         dots = [Line2D([], [], color=colour, marker="o", linestyle="") for colour in colours.values()]
-        legend = figure.legend(
-            dots,
-            list(colours),
-            loc="outside lower center",
-            ncols=7,
-            frameon=False,
-            fontsize="small",
-            handletextpad=0,
-            columnspacing=1,
-        )
+        tight: dict[str, Any] = {"frameon": False, "fontsize": "small", "handletextpad": 0, "columnspacing": 1}
+        legend = figure.legend(dots, list(colours), loc="outside lower center", ncols=7, **tight)
         for text in legend.get_texts():
             text.set_parse_math(False)
 
@@ -65,13 +59,7 @@ def axis_labels(world: World) -> tuple[str, str]:
 def plot_world(world: World) -> Figure:
     """The true map."""
     figure = Figure(figsize=(10, 4.6), dpi=80, layout="constrained")
-    plot_points(
-        figure.subplots(),
-        world.latent,
-        world.regions,
-        f"{len(world):,} {world.nouns[1]}",
-        axis_labels(world),
-        world.latent,
-    )
+    title = f"{len(world):,} {world.nouns[1]}"
+    plot_points(figure.subplots(), world.latent, world.regions, title, axis_labels(world), world.latent)
     add_legend(figure, world.regions)
     return figure

@@ -55,7 +55,7 @@ def legend(owner: Any, *entries: Any, **options: Any) -> None:
     place = {} if isinstance(owner, Axes) else {"loc": "outside lower center"}
     owner.legend(*entries, **{"frameon": False, "fontsize": "small", "title_fontsize": "small"} | place | options)
 
-
+# %% ../nbs/api/5_analysis/5_panels.ipynb #25fcb8e4
 def _plainly(value: float, position: int) -> str:
     return f"{value:,.6g}" if 1e-4 <= abs(value) < 1e6 or not value else f"{value:.0e}".replace("e+0", "e")
 
@@ -162,9 +162,8 @@ def heat_map(
             text = f"{value:z.2f}".replace("0.", ".") if abs(value) < 0.995 else f"{value:.{int(abs(value) < 10)}f}"
             ax.text(j, i, text, ha="center", va="center", size="small", color=colour)
     slanted: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
-    ax.set_xticks(
-        range(table.shape[1]), table.columns, **(slanted if max(map(len, map(str, table.columns))) > 3 else {})
-    )
+    long = max(len(str(name)) for name in table.columns) > 3
+    ax.set_xticks(range(table.shape[1]), table.columns, **(slanted if long else {}))
     ax.set_yticks(range(len(table)), table.index)
     ax.set_title(title)
     if bar:

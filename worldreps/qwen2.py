@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from ._plumbing.files import write_file
+from ._plumbing.files import write_file, write_json
 from ._plumbing.text_tables import markdown
 from ._runs.store import writable
 from .errors import InputError, check_extra
@@ -57,7 +57,7 @@ def _check_twin(model: Decoder, twin: Any) -> None:
     if (twin(tokens).logits[..., : expected.shape[-1]] - expected).norm() > 1e-4 * expected.norm():
         raise InputError(_NOT_QWEN2.format("computes other logits"))
 
-
+# %% ../nbs/api/9_appendix/14_qwen2.ipynb #966d9b3b
 def to_qwen2(model: Decoder) -> Any:
     """A `Qwen2ForCausalLM` with a copy of the model's weights."""
     check_extra("hf", "transformers")
@@ -126,24 +126,17 @@ def _write(run: Run, step: int | None, folder: Path) -> None:
     twin.generation_config.suppress_tokens = list(unwritten) or None
     twin.save_pretrained(folder)
     config = json.loads((folder / "config.json").read_text("utf-8"))  # transformers 4 ignores rope_parameters
-    write_file(folder / "config.json", json.dumps(config | {"rope_theta": model.shape.rope_base}, indent=2) + "\n")
+    write_json(folder / "config.json", config | {"rope_theta": model.shape.rope_base})
     _their_tokenizer(run).save_pretrained(folder)
-    about = {
-        "name": run.folder.name,
-        "step": int(run.config.steps if step is None else step),
-        "command": run.record["command"],
-    }
+    step = int(run.config.steps if step is None else step)
+    about = {"name": run.folder.name, "step": step, "command": run.record["command"]}
     table = markdown(
         {"task": name, "opens with": f"`{run.task(name).word}(`", "max_new_tokens": n} for name, n in lengths.items()
     )
-    write_file(
-        folder / "README.md",
-        _CARD.format(**about, digits=world.id_digits, question=run.examples.question[0], table=table),
-    )
+    card = _CARD.format(**about, digits=world.id_digits, question=run.examples.question[0], table=table)
+    write_file(folder / "README.md", card)
     write_file(folder / "cities.csv", world.to_csv())
-    write_file(
-        folder / "worldreps.json", json.dumps({"format": 1, **about, "max_new_tokens": lengths}, indent=2) + "\n"
-    )
+    write_json(folder / "worldreps.json", {"format": 1, **about, "max_new_tokens": lengths})
 
 
 def export(run: Run, folder: str | Path, step: int | None = None) -> Path:

@@ -63,6 +63,7 @@ _MEANINGS = {
     },
 }
 
+# %% ../nbs/api/6_runs/10_report.ipynb #bedf005e
 HEAD = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <title>worldreps: {{ run.folder.name }}</title>
@@ -81,6 +82,8 @@ td, th { padding: .3rem .4rem; text-align: left; vertical-align: top; border-bot
 {% macro grid(name, least) %}<div class="grid" style="--least: {{ least }}rem">{% for title, png in pictures[name] %}
 <img alt="{{ title }}" src="data:image/png;base64,{{ png }}">{% endfor %}</div>{% endmacro %}
 """
+
+# %% ../nbs/api/6_runs/10_report.ipynb #04c3359c
 _PAGE = """<h1>Is there a map inside the network?</h1>
 <p class="answer"><strong>
 {% if run.record.preset == "smoke" %}This run cannot say.</strong> The smoke preset only tests the software.
@@ -94,7 +97,8 @@ The score, R², is <strong>{{ "{:z.3f}".format(m.probe_r2) }}</strong>, against
 fitted a <em>probe</em>: a linear map from its activations, at layer {{ c.probe_layer % (c.layers + 1) }} of
 {{ c.layers }}, to each {{ one }}'s place. R² is the share of the variation in those places that the probe explains, for
 {{ many }} that it was not fitted on. It is 1 for a perfect map, and 0 for always guessing the middle. The mean error is
-{{ "%.3g" % m.probe_error }} {{ run.world.units }}{% if plane %}, and a unit is {{ run.world.grid.unit }}{% endif %}.
+{{ "%.3g" % m.probe_error }} {{ run.world.units }}
+{%- if run.world.grid is defined %}, and a unit is {{ run.world.grid.unit }}{% endif %}.
 {% if run.world.latent.shape[1] > 2 %}A place has {{ run.world.latent.shape[1] }} coordinates. R² is the mean over
 them all, and the pictures show the first two.{% endif %}</p>
 {{ grid("map", 24) }}
@@ -224,7 +228,6 @@ def write_report(run: Run, out: str | Path | None = None) -> Path:
         meanings=_MEANINGS.get(type(run.world), {}),
         one=run.world.nouns[0],
         many=run.world.nouns[1],
-        plane=isinstance(run.world, Plane),
         colours=palette(run.probed.regions),
     )
     write_file(folder / "map.png", _png(plot_map(run)))

@@ -59,7 +59,7 @@ def _as_python(cell: str) -> str:
 
     return TransformerManager().transform_cell(re.sub(r"(?m)^( *)(%time +|%%time$|%%capture\b.*)", r"\1", cell))
 
-
+# %% ../../nbs/api/9_appendix/06_user_code.ipynb #f0cd5379
 def _source(path: Path, name: str) -> str:
     if path.suffix == ".py":
         return importlib.util.decode_source(path.read_bytes())

@@ -137,7 +137,7 @@ def _environment_kept() -> Iterator[None]:
             os.environ.pop(name, None)
             os.environ.update({name: before[name]} if name in before else {})
 
-
+# %% ../../nbs/api/9_appendix/13_workers.ipynb #0bef3451
 @contextmanager
 def connect(workers: int, scheduler: str | None = None) -> Iterator[Client]:
     """A client of the cluster at `scheduler`, or of a new one on this machine with so many workers."""

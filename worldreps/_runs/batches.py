@@ -66,9 +66,8 @@ class Batches:
         cities = self.cities_in_play((number + 1) * self.chunk_steps)
         among = None if cities == len(job.world) else self.order[:cities]
         each = -(-rows // len(job.tasks))
-        groups = [
-            draw(job.world, task, each, rng, "train", SAMPLINGS[job.config.sampling], among) for task in job.tasks
-        ]
+        strategy = SAMPLINGS[job.config.sampling]
+        groups = [draw(job.world, task, each, rng, "train", strategy, among) for task in job.tasks]
         chosen = torch.from_numpy(rng.permutation(each * len(groups))[:rows])
         whole = to_batch(groups, self.tokenizer, job.config, number * self.chunk_steps)
         parts = [part.index_select(0, chosen) for part in whole]

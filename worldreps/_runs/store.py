@@ -149,7 +149,7 @@ class Stored:
     def __repr__(self) -> str:
         return f"Run({self.folder.name})"
 
-
+# %% ../../nbs/api/6_runs/01_store.ipynb #87df3ab2
 def making(run: Stored) -> dict[str, Any]:
     """How a run was made, for a study's list of runs."""
     cpu, last = run.metrics.get("cpu_seconds", run.curves.cpu_seconds.iloc[-1]), run.record["attempts"][-1]
@@ -207,9 +207,7 @@ def turn(folder: Path, role: str) -> Iterator[None]:
     path = writable(folder.parent / ".locks", "runs") / f"{folder.name}.{role}"
     with ExitStack() as stack:
         try:
-            stack.enter_context(
-                locked(path, lambda: say(f"Another process is working on {folder.name}. Waiting for it."))
-            )
+            stack.enter_context(locked(path, lambda: say(f"Waiting for another process, which has {folder.name}.")))
         except OSError as error:
             raise InputError(f"Cannot keep runs in {folder.parent}: {error.strerror}. Choose another folder.") from None
         yield

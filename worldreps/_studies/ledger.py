@@ -82,7 +82,7 @@ def row(results: Results, name: str, claim: Claim, trials: Sequence[Trial | None
         "each_holds": " / ".join(_OUTCOMES[t.holds] if t else "not run" for t in trials),
     }
 
-
+# %% ../../nbs/api/7_studies/4_ledger.ipynb #40ec0985
 def enter(results: Results, rows: list[dict[str, Any]], command: str = "") -> pd.DataFrame:
     """Save a folder's claims and then, to mark it as whole, what made it."""
     files = [results.folder / "verdicts.csv", results.folder / "about.json"]
@@ -91,9 +91,7 @@ def enter(results: Results, rows: list[dict[str, Any]], command: str = "") -> pd
     about = {"format": FORMAT, "study": results.study.name, "about": results.study.about, "preset": results.preset}
     about |= {"seeds": results.seeds, "settings": results.settings, "command": command or results.command}
     unchanged = len(before) == 2 and before[0] == files[0].read_text("utf-8")
-    credit = (
-        read_about(results.folder)["commit"] if unchanged else commit()
-    )  # old verdicts stay with the code that reached them
+    credit = read_about(results.folder)["commit"] if unchanged else commit()  # the code that reached the verdicts
     edited = {"code": results.code} if results.code else {}
     write_json(files[1], about | edited | {"gaps": [*results.gaps.values()], "commit": credit})
     return claims

@@ -65,9 +65,7 @@ def _checksum(table: Table, folders: list[Path], path: Path) -> str:
 
 # %% ../../nbs/api/7_studies/3_results.ipynb #fed61f3d
 @dataclass(frozen=True)
-class Results:
-    """The tables and figures of one study, at one preset, seeds and settings."""
-
+class _Sweep:
     study: StudyPlan
     preset: str
     seeds: tuple[int, ...]
@@ -110,6 +108,10 @@ class Results:
         study = self.study.called or self.study.name
         words = ["worldreps", "sweep", study, *self.flags, "--preset", self.preset, "--seeds", self.seed_list]
         return shlex.join([*words, *(["--set", *self.settings] if self.settings else [])])
+
+# %% ../../nbs/api/7_studies/3_results.ipynb #6514c083
+class Results(_Sweep):
+    """The tables and figures of one study, at one preset, seeds and settings."""
 
     def keep(self, name: str, table: pd.DataFrame) -> pd.DataFrame:
         """Save a table, and return it as a fresh clone would read it."""

@@ -94,9 +94,8 @@ def answer_gradients(model: "Decoder", prompts: np.ndarray, answers: np.ndarray)
 
     with torch.enable_grad():
         logits = model(tokens[:, :-1], {site: partial(keep, site) for site in sites})[:, prompts.shape[1] - 1 :]
-        loss = torch.nn.functional.cross_entropy(
-            logits.mT, tokens[:, prompts.shape[1] :], ignore_index=PAD, reduction="sum"
-        )
+        targets = tokens[:, prompts.shape[1] :]
+        loss = torch.nn.functional.cross_entropy(logits.mT, targets, ignore_index=PAD, reduction="sum")
         return as_array(torch.stack(torch.autograd.grad(loss, [seen[site] for site in sites])))
 
 # %% ../../nbs/api/5_analysis/3_inspection.ipynb #1b8f512d

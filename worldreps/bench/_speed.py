@@ -153,11 +153,7 @@ def _race(experiment: Experiment) -> pd.DataFrame:
         peak = _matmul_peak(experiment.device, config.precision)
         for name, contender in field.items():
             seconds = contender.round()
-            rates = {
-                "rows_per_second": config.batch / seconds,
-                "gflops": work / seconds / 1e9,
-                "peak_gflops": peak / 1e9,
-            }
+            rates = dict(rows_per_second=config.batch / seconds, gflops=work / seconds / 1e9, peak_gflops=peak / 1e9)
             rows.append({"contender": name, "round": number, **rates, **fixed[name]})
     return pd.DataFrame(rows)
 

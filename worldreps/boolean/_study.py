@@ -121,9 +121,8 @@ def _error_falls(tables: Tables, seed: int) -> Trial:
     rows = rows_of(tables, IDENTIFIED, seed)
     last = rows[rows.step == rows.step.max()]
     error = last[last.role.isin(["degree 2", "degree 3", "degree 4"])].groupby("tasks").error.mean()
-    control = min(
-        error[1], last.error[(last.role == UNIFORM) & (last.tasks == 64)].item(), rows.error[rows.step == 0].mean()
-    )
+    uniform = last.error[(last.role == UNIFORM) & (last.tasks == 64)].item()
+    control = min(error[1], uniform, rows.error[rows.step == 0].mean())
     return Trial(error[64], control, bool(control - error[64] >= 0.08))
 
 

@@ -31,12 +31,8 @@ def many_tasks() -> pd.DataFrame:
     world, true, rows = chain_world(3), np.arange(8), []
     for most, count in product((1, 3), range(1, 9)):
         tasks = low_degree_tasks(3, most, count)
-        costs = (
-            world.flat_degree(tasks).sum(),
-            world.realisation_degree(tasks, true),
-            world.conditional_degree(tasks, true).sum(),
-        )
-        rows.append((most, count, *map(int, costs)))
+        costs = world.flat_degree(tasks), world.realisation_degree(tasks, true), world.conditional_degree(tasks, true)
+        rows.append((most, count, *(int(cost.sum()) for cost in costs)))
     return pd.DataFrame(rows, columns=["degree", "tasks", "flat", "shared", "saved"])
 
 # %% ../../nbs/api/8_papers/6_boolean/02_theorems.ipynb #83e8f9a5
@@ -65,10 +61,8 @@ def _worst_heads() -> np.ndarray:
 def identification() -> pd.DataFrame:
     """How many representations have each set of costs, in the chain world."""
     table = pd.DataFrame(_worst_heads().T, columns=["head1", "head2", "head3"])
-    table["own"], table["true"] = (
-        chain_world(3).representation_degree(bijections(3)),
-        is_world_model(cube(3)[bijections(3)]),
-    )
+    table["own"] = chain_world(3).representation_degree(bijections(3))
+    table["true"] = is_world_model(cube(3)[bijections(3)])
     return table.groupby(list(table)).size().reset_index(name="representations")
 
 

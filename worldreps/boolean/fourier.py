@@ -50,11 +50,8 @@ def walsh(values: ArrayLike) -> np.ndarray:
 def degree(values: ArrayLike) -> np.ndarray:
     """The degree of each table. A coefficient under a billionth of the largest is rounding, and counts as 0."""
     sizes = abs(walsh(values))
-    return (
-        (np.bitwise_count(np.arange(sizes.shape[-1])) * (sizes > 1e-9 * sizes.max(-1, keepdims=True)))
-        .max(-1)
-        .astype(int)
-    )
+    present = sizes > 1e-9 * sizes.max(-1, keepdims=True)
+    return (np.bitwise_count(np.arange(sizes.shape[-1])) * present).max(-1).astype(int)
 
 # %% ../../nbs/api/8_papers/6_boolean/00_fourier.ipynb #3c1309e6
 class Polynomial(NamedTuple):

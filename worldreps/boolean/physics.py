@@ -70,10 +70,8 @@ class Predictor(Tapped):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.motion, width, norm = config.motion, config.width, nn.LayerNorm if config.layer_norm else nn.Identity
-        self.inward, self.positions = (
-            nn.Linear(4 if config.motion == "collision" else 3, width),
-            nn.Embedding(_FRAMES, width),
-        )
+        self.inward = nn.Linear(4 if config.motion == "collision" else 3, width)
+        self.positions = nn.Embedding(_FRAMES, width)
         nn.init.normal_(self.positions.weight, std=0.1)
         block = partial(Block, width=width, mlp=config.mlp, activation=partial(mixed, config, F.gelu), norm=norm)
         self.blocks = nn.ModuleList(block(n + 1, Attention(width, config.heads)) for n in range(config.layers))

@@ -66,7 +66,7 @@ class Ensemble(nn.Module):
         squares, inside = (self(x) - self.truth(x)).square().cpu().numpy(), (x.abs() <= 1).cpu().numpy()
         return {"inside": squares[:, inside].mean(1), "outside": squares[:, ~inside].mean(1)}
 
-
+# %% ../../nbs/api/8_papers/6_boolean/05_polynomial.ipynb #a5374fef
 def _build(config: Config, device: torch.device) -> Trainable:
     model = Ensemble(config).to(device)
 

@@ -62,9 +62,7 @@ class World:
 
     def __init__(self, observations: ArrayLike) -> None:
         self.observations = check_points(observations)
-        if len(self.observations).bit_count() != 1 or len(np.unique(self.observations, axis=0)) < len(
-            self.observations
-        ):
+        if (count := len(self.observations)).bit_count() != 1 or len(np.unique(self.observations, axis=0)) < count:
             raise InputError("A world needs 2**d different observations, one for each value of its d latents.")
         self.latents = cube(len(self.observations).bit_length() - 1)
 

@@ -71,7 +71,7 @@ def figures(found: Findings) -> list[str]:
     """The figure notebooks that a study's tables are enough for."""
 
     def kinds(table: str, column: str) -> int:
-        return found[table][column].nunique() if table in found else 0
+        return found[table][column].nunique() if table in found and len(found[table]) else 0
 
     possible = {
         "1_pretraining/02_a_map_forms": kinds("single_points", "tasks"),

@@ -58,7 +58,7 @@ def depends_on_task(transfer: pd.DataFrame) -> Trial:
 def _depends_on_task(tables: Tables, seed: int) -> Trial:
     return depends_on_task(_every_island(tables, seed, atlantis.ISLAND_TRANSFER, atlantis.TRANSFER))
 
-
+# %% ../../nbs/api/8_papers/1_cities/08_atlantis_claims.ipynb #3c90118e
 @CLAIMS.add(
     "cka-predicts-transfer",
     says="Transfer rises with single-task CKA.",
@@ -112,7 +112,7 @@ def harm(transfer: pd.DataFrame) -> Trial:
 def _harms(tables: Tables, seed: int) -> Trial:
     return harm(_every_island(tables, seed, atlantis.ISLAND_TRANSFER, atlantis.TRANSFER, atlantis.PAIR_TRANSFER))
 
-
+# %% ../../nbs/api/8_papers/1_cities/08_atlantis_claims.ipynb #ebd56e76
 def segregation(placement: pd.DataFrame) -> Trial:
     """Whether pairs with distance misplace Atlantis far more than the others."""
     distance, others = _by_distance(placement, "error")
@@ -179,7 +179,7 @@ def _opposes(tables: Tables, seed: int) -> Trial:
     distance, others = rows.cosine[with_distance].mean(), rows.cosine[~with_distance].mean()
     return Trial(distance, others, distance < 0 and others >= 0.3)
 
-
+# %% ../../nbs/api/8_papers/1_cities/08_atlantis_claims.ipynb #8cc01271
 def _shares(tables: Tables, seed: int, column: str) -> pd.Series:
     return measures.with_shares(rows_of(tables, MECHANISMS, seed)).groupby("tasks")[column].mean()
 
@@ -244,9 +244,8 @@ def _large_batch(tables: Tables, seed: int) -> Trial:
     control="without",
 )
 def _elicitation(tables: Tables, seed: int) -> Trial:
-    without, usual = (
-        rows.query("not taught").improvement.mean() for rows in _beside_usual(tables, seed, "no elicitation")
-    )
+    both = _beside_usual(tables, seed, "no elicitation")
+    without, usual = (rows.query("not taught").improvement.mean() for rows in both)
     return Trial(usual, without, usual >= without + 0.05)
 
 # %% ../../nbs/api/8_papers/1_cities/08_atlantis_claims.ipynb #01117e98
@@ -260,9 +259,8 @@ def _elicitation(tables: Tables, seed: int) -> Trial:
     control="the larger control's",
 )
 def _causal(tables: Tables, seed: int) -> Trial:
-    removed = measures.at_best_layer(rows_of(tables, beyond.INTERVENTIONS, seed)).pivot(
-        index="task", columns="edit", values="removed"
-    )
+    best = measures.at_best_layer(rows_of(tables, beyond.INTERVENTIONS, seed))
+    removed = best.pivot(index="task", columns="edit", values="removed")
     controls = removed[["random", "untrained"]]
     holds = (removed.patch >= 0.5) & (removed.steer >= 0.25) & (removed.steer >= controls.max(axis=1) + 0.2)
     weakest = {"patching on its weakest task": removed.patch.min(), "steering on its weakest": removed.steer.min()}
@@ -312,7 +310,5 @@ def _answers_update(role: str, tables: Tables, seed: int) -> Trial:
 
 
 CLAIMS["answers-update"] = _UPDATE, partial(_answers_update, beyond.TOLD)
-CLAIMS["answers-update-no-elicitation"] = (
-    _UPDATE._replace(says="It does so even if its fine-tuning has no count at all."),
-    partial(_answers_update, beyond.BARELY_TOLD),
-)
+_STRICTER = _UPDATE._replace(says="It does so even if its fine-tuning has no count at all.")
+CLAIMS["answers-update-no-elicitation"] = _STRICTER, partial(_answers_update, beyond.BARELY_TOLD)

@@ -21,6 +21,7 @@ from .._studies.tables import RUNS, Table, of_groups
 from . import _tables as made
 from ._atlantis_study import on_island
 from ._atlantis_tables import per_run, placed_points, transfer_rows
+from ._claims import least_alike
 from ._steps import city_settings
 from ..config import get_config, split_settings
 from ..job import plan
@@ -81,10 +82,7 @@ def _converges(world: str, tables: Tables, seed: int) -> Trial:
 def _diverges(world: str, tables: Tables, seed: int) -> Trial:
     learnt = _rows(tables, SCORES, seed, world).query("learnt and tasks == task").tasks
     pairs = _rows(tables, CKA, seed, world)
-    means = pairs[pairs.tasks.isin(learnt) & pairs.other_tasks.isin(learnt)].groupby("tasks").cka.mean()
-    if "distance" not in means or len(means) < 3:
-        return Trial(np.nan, np.nan, None)
-    return Trial(means["distance"], others := means.drop("distance").min(), means["distance"] < others)
+    return least_alike(pairs[pairs.tasks.isin(learnt) & pairs.other_tasks.isin(learnt)])
 
 
 def _carries_less(world: str, tables: Tables, seed: int) -> Trial:

@@ -198,9 +198,8 @@ def _drift(run: Run) -> pd.DataFrame:
     series = {"layer": enumerate(_layers(run)), "step": ((step, run.representations(step)) for step in run.curves.step)}
     for along, items in series.items():
         for at, cities in items:
-            table += [
-                (along, at, name, cka(cities[rows], y), analysis.rsa(cities[rows], y)) for name, y in targets.items()
-            ]
+            x = cities[rows]
+            table += [(along, at, name, cka(x, y), analysis.rsa(x, y)) for name, y in targets.items()]
     return pd.DataFrame(table, columns=["along", "at", "against", "cka", "rsa"])
 
 

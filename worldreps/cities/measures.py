@@ -76,6 +76,5 @@ def with_shares(table: pd.DataFrame) -> pd.DataFrame:
     accuracy = table.tasks.map(lambda name: TASKS[name].is_accuracy)
     good = scores.where(accuracy, -np.log(scores.clip(lower=1e-9)), axis=0)
     gain = (good.new - good.lost).where(good.new > good.lost)
-    return table.assign(
-        shortcut=(good.stranger - good.stranger_lost) / gain, in_city=(good.transplanted - good.lost) / gain
-    )
+    shortcut, in_city = good.stranger - good.stranger_lost, good.transplanted - good.lost
+    return table.assign(shortcut=shortcut / gain, in_city=in_city / gain)

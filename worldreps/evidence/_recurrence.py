@@ -93,7 +93,7 @@ void learn(int64_t trials, float *inputs, float *targets, float *loss, float *sp
 }
 """
 
-
+# %% ../../nbs/api/9_appendix/19_recurrence.ipynb #d9ec276e
 class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -125,11 +125,8 @@ def fastest_loss(plain: Loss, pair: Any, config: Config, trials: Trials) -> Loss
         return plain
     if edits_to(["model.evidence", "training.evidence"]):
         return plain
-    (_, steps, channels), outputs, width = (
-        trials.inputs.shape,
-        trials.targets[..., trials.scored].shape[2],
-        config.width,
-    )
+    (_, steps, channels), width = trials.inputs.shape, config.width
+    outputs = trials.targets[..., trials.scored].shape[2]
     padded, kept = -(-outputs // 16) * 16, 1 - config.alpha * (config.network == "leaky")
     kinds = {"TANH": int(config.activation == "tanh"), "BOUND": int(config.family == "bound")}
     library = build(_CODE, W=width, C=channels, N=outputs, V=padded, T=steps, KEPT=kept, ALPHA=config.alpha, **kinds)

@@ -111,7 +111,7 @@ def _with_orthants(run: EvidenceRun) -> tuple[Trials, int]:
     points = np.vstack([rng.uniform(-0.5, 0.5, (rows, latents)), signs * rng.uniform(0, 0.5, signs.shape)])
     return run.trials(at=points), len(signs)
 
-
+# %% ../../nbs/api/8_papers/5_evidence/06_tables.ipynb #a0eeaafe
 @_once
 def _measures(run: EvidenceRun) -> Rows:
     config, (trials, extra), normals = run.config, _with_orthants(run), run.world.normals.double().numpy()

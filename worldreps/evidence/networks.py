@@ -35,7 +35,7 @@ class Recurrent(nn.Module):
             states.append(self.update(states[-1], drive))
         return torch.stack(states[1:], 1)
 
-
+# %% ../../nbs/api/8_papers/5_evidence/03_networks.ipynb #f1318e19
 class _Lstm(nn.Module):
     def __init__(self, config: Config, channels: int) -> None:
         super().__init__()
@@ -62,10 +62,8 @@ class Network(Tapped):
     def __init__(self, config: Config, channels: int, outputs: int) -> None:
         super().__init__()
         kinds: dict[str, type[nn.Module]] = {"lstm": _Lstm, "transformer": _Transformer}
-        self.body, self.readout = (
-            kinds.get(config.network, Recurrent)(config, channels),
-            nn.Linear(config.width, outputs),
-        )
+        self.body = kinds.get(config.network, Recurrent)(config, channels)
+        self.readout = nn.Linear(config.width, outputs)
 
     @property
     def sites(self) -> list[str]:

@@ -87,9 +87,8 @@ class EvidenceRun(JobKindRun[Config]):
             check_name("setting of a trial", name, ["sigma", "noise", "correlation", "duration", "test_rows"])
         usual = self.config.model_dump() | {"sigma": self.config.test_sigma, "correlation": 0}
         config, points = with_changes(Config, usual, settings), None if at is None else torch.tensor(at).float()
-        return self.world.trials(
-            config.test_rows if at is None else len(at), Generator().manual_seed(seed), config, points
-        )
+        count = config.test_rows if at is None else len(at)
+        return self.world.trials(count, Generator().manual_seed(seed), config, points)
 
     @torch.no_grad()
     def states(self, trials: Trials, step: int | None = None) -> np.ndarray:

@@ -53,7 +53,7 @@ class Trials(NamedTuple):
     targets: Tensor  # (trials, samples + 2, outputs)
     scored: slice  # the outputs that count
 
-
+# %% ../../nbs/api/8_papers/5_evidence/02_world.ipynb #545f6f1e
 class World(nn.Module):
     """An encoder and some boundaries, drawn with PyTorch's own generator and never trained."""
 
@@ -99,10 +99,8 @@ class World(nn.Module):
         if config.family == "cued":
             signals[:, :, 1:] = F.one_hot(cues, 2)[:, None]
         first = config.tasks * int(cues[0]) if config.family == "interleaved" else 0
-        targets, inputs = (
-            self._targets(points, samples, cues),
-            torch.cat([signals, (features - self.centre) * self.scale], 2),
-        )
+        targets = self._targets(points, samples, cues)
+        inputs = torch.cat([signals, (features - self.centre) * self.scale], 2)
         return Trials(points, evidence, inputs, targets, slice(first, first + config.tasks))
 
     def _targets(self, points: Tensor, samples: Tensor, cues: Tensor) -> Tensor:

@@ -92,13 +92,8 @@ class Canvas:
         layout.uirevision = (layout.uirevision or 0) + changed  # plotly keeps a zoom while this stays
         if view == MAP:
             axes = _axes(first_two(subject.world.latent), list(axis_labels(subject.world)))
-            axes.append(
-                {
-                    "title": {"text": "z" if subject.world.latent.shape[1] > 2 else "PC 1 of the rest"},
-                    "range": None,
-                    "autorange": True,
-                }
-            )
+            third = "z" if subject.world.latent.shape[1] > 2 else "PC 1 of the rest"
+            axes.append({"title": {"text": third}, "range": None, "autorange": True})
         else:
             axes = _axes(scene.points, ["PC 1", "PC 2", "PC 3"])
         shape = np.array([np.ptp(axis["range"]) for axis in axes if axis["range"]])

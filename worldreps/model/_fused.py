@@ -288,12 +288,8 @@ def _as_one(layers: Layers, sizes: dict[str, Any]) -> Tensor:
     blocks, width, unused = len(qkv), sizes["W"], sizes["V"] - len(layers.head)
     head, head_bias = _after([layers.norm], layers.head[None], qkv.new_zeros(1, len(layers.head)))
     parts = [side_by_side(qkv, 3 * blocks, width), side_by_side(qkv_bias, 3 * blocks, 1)]
-    parts += [
-        side_by_side(o, blocks * width, 1),
-        o_bias,
-        *_stacked(layers.up, layers.second_norms),
-        *_stacked(layers.down),
-    ]
+    parts += [side_by_side(o, blocks * width, 1), o_bias]
+    parts += [*_stacked(layers.up, layers.second_norms), *_stacked(layers.down)]
     parts += [head, qkv.new_zeros(unused, width), head_bias, qkv.new_full([unused], -1e30)]
     return torch.cat([part.flatten() for part in (*parts, layers.embedding, layers.positions)])
 
@@ -340,7 +336,7 @@ class _Loss(torch.autograd.Function):
         total = sum(ctx.gradients[1:], ctx.gradients[0])
         return total if outer[0] == 1 else total * outer[0], None, None, None, None, None
 
-
+# %% ../../nbs/api/9_appendix/09_fused.ipynb #5c71871d
 def compile_for(layers: Layers, bfloat16: bool = False) -> ctypes.CDLL | None:
     """The code for a model's shape, or None if its sizes do not fill our vectors or this machine cannot build it."""
     sizes = layers.sizes

@@ -173,9 +173,8 @@ def _symmetry_aligns(tables: Tables, seed: int) -> Trial:
     grid = rows_of(tables, SYMMETRIES, seed).pivot_table("cka", "relation", "transform")
     control = grid[["identity", "wrong"]].max(axis=1)
     best = grid.correct > control
-    return Trial(
-        grid.correct.mean(), control.mean(), bool(best.all()), {"relations in which it is best, of 8": best.sum()}
-    )
+    beside = {"relations in which it is best, of 8": best.sum()}
+    return Trial(grid.correct.mean(), control.mean(), bool(best.all()), beside)
 
 # %% ../../nbs/api/8_papers/3_permutations/02_study.ipynb #bfe29a42
 _MAIN = study_of(

@@ -74,9 +74,8 @@ def _layers(model: Network) -> Layers:
     unturned = torch.tensor([1.0, 0]).repeat_interleave(positions.shape[1] // heads // 2).expand(len(positions), -1)
     attention = [b.mix_norm for b in blocks], [(b.mix.q, b.mix.k, b.mix.v) for b in blocks], [[b.mix.o] for b in blocks]
     mlp = [b.mlp_norm for b in blocks], [[b.up] for b in blocks], [[b.down] for b in blocks]
-    return Layers(
-        heads, model.embedding.weight, positions, unturned, *attention, *mlp, model.norm, model.embedding.weight
-    )
+    tied = model.embedding.weight
+    return Layers(heads, tied, positions, unturned, *attention, *mlp, model.norm, tied)
 
 
 def _loss_in_c(model: Network, batch: Batch) -> Tensor:

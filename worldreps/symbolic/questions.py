@@ -53,11 +53,7 @@ class SymbolicWorld:
         usual = self.presets[check_name(f"preset of {self.name}", preset, self.presets)]
         before, after = split_settings(settings)
         config = with_changes(type(usual[0]), usual[0].model_dump(), before)
-        if (
-            config.shortest not in self.sizes
-            or config.longest_test not in self.sizes
-            or config.longest < self.plentiful
-        ):
+        if not {config.shortest, config.longest_test} <= set(self.sizes) or config.longest < self.plentiful:
             raise InputError(
                 f"Impossible sizes: {self.name} has sizes {self.sizes[0]} to {self.sizes[-1]}, and longest must be at "
                 f"least {self.plentiful}, so that some objects can be held out."

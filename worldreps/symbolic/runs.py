@@ -81,9 +81,8 @@ class FewShotJob(BaseJob):
         identity = ["few_shot", [parent.name, self.scratch, self.tasks, recipe.deciding(), sample]]
         parts = [*usual.parts, *training_parts(recipe.optimizer), "finetuning.symbolic"]
         cost = len(recipe.rates) * len(self.tasks) * recipe.repeats * recipe.steps * (recipe.batch + 25) * 4
-        return Spec(
-            "few_shot", given, f"{usual.label}-{'scratch' if self.scratch else 'taught'}", identity, parts, cost
-        )
+        label = f"{usual.label}-{'scratch' if self.scratch else 'taught'}"
+        return Spec("few_shot", given, label, identity, parts, cost)
 
     def trainer(self, parent: Any) -> Trainer:
         return _FewShot(self, SymbolicRun(parent))

@@ -161,7 +161,7 @@ class OwnTask(Task):
             )
         return answers.astype(np.int64)
 
-
+# %% ../../nbs/api/2_task/1_task.ipynb #1ec8c879
 class RowTask(OwnTask):
     """A task whose rule takes the world and rows of it, and so can read any column."""
 

@@ -56,9 +56,8 @@ class Survey(Task):
                     f"These {len(world)} cities give no {self.name} question that has an answer. They are too few, or "
                     "too far apart or close together: add more, or leave out that task."
                 )
-            posed = super().fill(
-                world, min(int(1.2 * (n - found) * (tried + 1) / (found + 1)) + 8, 20_000), choose, rng
-            )
+            wanted = min(int(1.2 * (n - found) * (tried + 1) / (found + 1)) + 8, 20_000)
+            posed = super().fill(world, wanted, choose, rng)
             possible = posed[2].reshape(len(posed[2]), -1)[:, 0] >= 0
             kept.append([part[possible] for part in posed])
             found, tried = found + possible.sum(), tried + len(possible)

@@ -122,9 +122,8 @@ def named_world(name: str, size: int = 200, seed: int = 0, id_digits: int = 4) -
     rng = np.random.default_rng([seed, 5])
     if name == "sphere":
         return _with_ids(Sphere.of(real_world(size, seed).cities), seed, id_digits)
-    return _with_ids(
-        Ring.of(rng.random(size)) if name == "ring" else Tree.of(_sprouts([1], size, rng)), seed, id_digits
-    )
+    world = Ring.of(rng.random(size)) if name == "ring" else Tree.of(_sprouts([1], size, rng))
+    return _with_ids(world, seed, id_digits)
 
 # %% ../../nbs/api/1_world/5_others.ipynb #c7881762
 def read_world(path: str | Path, seed: int = 0, columns: Columns = "", id_digits: int = 4) -> World:

@@ -60,11 +60,8 @@ def _find(role: str, header: list[str], named: Mapping[str, str]) -> list[int]:
     keys, usual = list(map(_key, header)), _USUAL[role].split()
     if role == "name":  # a list of people may have both a name and a city
         usual = [name for name in usual if name in keys][:1]
-    return [
-        i
-        for i, key in enumerate(keys)
-        if key in usual and header[i].casefold() not in map(str.casefold, named.values())
-    ]
+    taken = [title.casefold() for title in named.values()]
+    return [i for i, key in enumerate(keys) if key in usual and header[i].casefold() not in taken]
 
 
 def _pairs(header: list[str], named: Mapping[str, str]) -> list[tuple[str, str]]:
@@ -78,9 +75,8 @@ def _no_header(sheets: list[Sheet], named: Mapping[str, str], path: Path) -> Inp
     rows = [cells for sheet in sheets for _, cells in sheet.head] or [[""]]
 
     def likeness(cells: list[str]) -> tuple[int, int]:
-        return sum(bool(_find(role, cells, named)) for role in (*pair, "name")), sum(
-            cell[:1].isalpha() for cell in cells
-        )
+        found = sum(bool(_find(role, cells, named)) for role in (*pair, "name"))
+        return found, sum(cell[:1].isalpha() for cell in cells)
 
     best = max(rows, key=likeness)
     missing = " or ".join(named.get(role, role) for role in pair if not _find(role, best, named))

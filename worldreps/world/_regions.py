@@ -75,9 +75,8 @@ COLOURS = {
 def _further_colours() -> Iterator[str]:
     """Hues that are a golden angle apart, at three levels of lightness. They do not come round again for long."""
     for number in count():
-        shade = colorsys.hls_to_rgb(
-            0.08 + 0.84 * (0.618034 * number % 1), (0.3, 0.5, 0.7)[number % 3], 0.6 + 0.4 * (0.7549 * number % 1)
-        )
+        hue, saturation = 0.08 + 0.84 * (0.618034 * number % 1), 0.6 + 0.4 * (0.7549 * number % 1)
+        shade = colorsys.hls_to_rgb(hue, (0.3, 0.5, 0.7)[number % 3], saturation)
         yield "#" + "".join(f"{round(255 * part):02X}" for part in shade)
 
 

@@ -73,9 +73,8 @@ def _decoded(raw: bytes, path: Path) -> str:
 
 def _is_a_row(line: str, separator: str) -> bool:
     """Whether a line has two cells that could be coordinates, as a line of an address has not."""
-    return (
-        sum(bool(re.search(r"\d", cell)) and not re.search(r"[^\W\d]{2}", cell) for cell in line.split(separator)) > 1
-    )
+    cells = line.split(separator)
+    return sum(bool(re.search(r"\d", cell)) and not re.search(r"[^\W\d]{2}", cell) for cell in cells) > 1
 
 
 _split = partial(csv.reader, skipinitialspace=True)
@@ -219,7 +218,7 @@ def _workbook(raw: bytes, archive: zipfile.ZipFile, path: Path) -> list[Sheet]:
         sheets.append(Sheet(list(islice(after(0), _HEAD)), after, "row", sheet.title))
     return sheets
 
-
+# %% ../../nbs/api/9_appendix/04_sheets.ipynb #d48f04cb
 def _unpacked(raw: bytes, path: Path) -> list[Sheet]:
     try:
         archive = zipfile.ZipFile(io.BytesIO(raw))
