@@ -97,8 +97,7 @@ The score, R², is <strong>{{ "{:z.3f}".format(m.probe_r2) }}</strong>, against
 fitted a <em>probe</em>: a linear map from its activations, at layer {{ c.probe_layer % (c.layers + 1) }} of
 {{ c.layers }}, to each {{ one }}'s place. R² is the share of the variation in those places that the probe explains, for
 {{ many }} that it was not fitted on. It is 1 for a perfect map, and 0 for always guessing the middle. The mean error is
-{{ "%.3g" % m.probe_error }} {{ run.world.units }}
-{%- if run.world.grid is defined %}, and a unit is {{ run.world.grid.unit }}{% endif %}.
+{{ "%.3g" % m.probe_error }} {{ run.world.units }}{% if plane %}, and a unit is {{ run.world.grid.unit }}{% endif %}.
 {% if run.world.latent.shape[1] > 2 %}A place has {{ run.world.latent.shape[1] }} coordinates. R² is the mean over
 them all, and the pictures show the first two.{% endif %}</p>
 {{ grid("map", 24) }}
@@ -228,6 +227,7 @@ def write_report(run: Run, out: str | Path | None = None) -> Path:
         meanings=_MEANINGS.get(type(run.world), {}),
         one=run.world.nouns[0],
         many=run.world.nouns[1],
+        plane=isinstance(run.world, Plane),
         colours=palette(run.probed.regions),
     )
     write_file(folder / "map.png", _png(plot_map(run)))
