@@ -3,7 +3,9 @@ PYTHON ?= python3
 # Options for JupyterLab, as in: make lab LAB=--no-browser
 LAB ?=
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+# pip compiles on one core, and the libraries' own tests too. A few of their files are for other Pythons, and fail.
+COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests?/' .venv/lib || true
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo figures models test test-full lint export docs bench lab hooks
@@ -67,9 +69,11 @@ $(BIN)/pip:
 .venv/.base: pyproject.toml constraints.txt .venv/.torch
 	@echo "Installing into .venv. The first time, this takes a few minutes."
 	$(INSTALL) --editable .
+	@$(COMPILE)
 	@touch $@
 
 .venv/.dev .venv/.lab: .venv/.%: pyproject.toml constraints.txt .venv/.torch
 	@echo "Installing the $* tools into .venv."
 	$(INSTALL) --editable '.[$*]'
+	@$(COMPILE)
 	@touch .venv/.base $@

@@ -1,3 +1,7 @@
+"""The fixtures import the package themselves, since the process that hands out the tests needs none of it."""
+
+import atexit
+import gc
 import json
 import os
 import shutil
@@ -10,11 +14,8 @@ import pytest
 from hypothesis import settings
 from processes import BIN, wait_for
 
-from worldreps._plumbing.workers import connect
-from worldreps.job import plan
-from worldreps.pretraining import pretrain
-from worldreps.world import real_world
-
+gc.set_threshold(50_000)  # or the collector searches PyTorch's objects again and again
+atexit.register(gc.freeze)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 
@@ -38,8 +39,16 @@ def coarse(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def no_panels(monkeypatch):
+    """A run's report leaves out its panels, which take a second to draw."""
+    monkeypatch.setattr("worldreps.report.as_pictures", lambda *panels: [])
+
+
+@pytest.fixture
 def cluster(tmp_path):
     """The address of a scheduler, and its two workers: three processes, started as a user would."""
+    from worldreps._plumbing.workers import connect
+
     file, local = tmp_path / "scheduler.json", ["--host", "127.0.0.1", "--no-dashboard"]
     local += ["--dashboard-address", "127.0.0.1:0", "--scheduler-file", file]
     with ExitStack() as stack:
@@ -71,9 +80,14 @@ def chromium():
 
 @pytest.fixture(scope="session")
 def world():
+    from worldreps.world import real_world
+
     return real_world(200)
 
 
 @pytest.fixture(scope="session")
 def smoke_run(tmp_path_factory):
+    from worldreps.job import plan
+    from worldreps.pretraining import pretrain
+
     return pretrain(plan("smoke"), tmp_path_factory.mktemp("runs"), progress=False)

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.linalg import lstsq, svd
+from sklearn.decomposition import PCA
 from sklearn.linear_model import LinearRegression, RidgeCV
 from sklearn.model_selection import KFold, cross_val_predict
 
@@ -129,10 +130,11 @@ def test_debiased_cka_of_equidistant_rows_is_undefined():
         cka(np.eye(10), linear(n=10)[0], debiased=True)
 
 
-def test_pca_equals_the_svd():
+def test_pca_equals_the_svd_and_has_scikit_learns_signs():
     x = linear()[0] * np.arange(1, 9) + 100
     u, s, _ = svd(x - x.mean(0), full_matrices=False)
     assert np.allclose(np.abs(pca(x)), np.abs(u * s)[:, :3])
+    assert np.allclose(pca(x), PCA(3, svd_solver="full").fit_transform(x))
 
 
 def test_the_probe_view_removes_the_whole_plane_of_two_oblique_directions():

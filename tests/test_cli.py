@@ -211,7 +211,7 @@ def test_a_world_too_large_for_its_preset_is_pointed_out(cli, cities):
 
 
 @pytest.mark.parametrize("name", ["metrics.json", "map.png", "report.html"])
-def test_a_report_replaces_only_what_a_report_wrote(cli, smoke_run, tmp_path, name):
+def test_a_report_replaces_only_what_a_report_wrote(cli, smoke_run, tmp_path, no_panels, name):
     write_report(smoke_run, tmp_path / "out")
     assert write_report(smoke_run, tmp_path / "out").exists()
     (tmp_path / "out" / name).write_text('{"probe_r2": "mine"}')
@@ -226,7 +226,7 @@ def test_a_report_never_goes_into_another_run(cli, smoke_run):
     assert status == 2 and "holds another run" in err
 
 
-def test_a_finished_run_is_reused_from_a_store_that_cannot_be_written(cli, smoke_run, tmp_path, monkeypatch):
+def test_a_finished_run_is_reused_from_a_store_that_cannot_be_written(cli, smoke_run, tmp_path, monkeypatch, no_panels):
     folder = shutil.copytree(smoke_run.folder, tmp_path / "store" / smoke_run.folder.name)
     (tmp_path / "store/.locks").touch()  # permissions would not stop root, and this does
     monkeypatch.setattr("os.access", lambda path, mode: mode != os.W_OK or "store" not in Path(path).parts)

@@ -17,8 +17,11 @@ from worldreps._plumbing.text_tables import read_table
 from worldreps._runs.store import is_complete, is_shipped, start_afresh
 from worldreps._studies.pages import publish
 from worldreps._studies.registry import STUDIES, open_results
+from worldreps._studies.results import Results
 from worldreps._studies.rules import judge
+from worldreps._studies.tables import no_runs
 from worldreps.analysis import probe
+from worldreps.cities._atlantis_tables import placement_rows
 from worldreps.cities._claims import CLAIMS
 from worldreps.findings import Findings, finished
 from worldreps.finetuning import plan_finetuning
@@ -29,6 +32,7 @@ from worldreps.report import write_report
 from worldreps.world import real_world
 
 SMOKE = [BIN / "worldreps", "sweep", "all", "--preset", "smoke", "--seeds", "0"]
+NO_ROWS = pd.DataFrame({"seed": []})
 
 
 def contents(folder, pattern):
@@ -74,7 +78,22 @@ def test_the_smoke_sweep_makes_every_figure_and_needs_its_runs_only_once(tmp_pat
     assert not [link for page in reports.rglob("*.md") for link in broken_links(page)]
 
 
-def test_the_committed_verdicts_and_pages_follow_from_the_committed_tables(tmp_path):
+@pytest.mark.full
+@pytest.mark.parametrize("study", STUDIES)
+def test_a_study_can_be_planned_at_its_own_preset_and_has_as_many_runs_as_were_committed(study):
+    results = open_results(study, seeds=STUDIES[study].seeds[0])
+    listed = Findings(study)[results.study.tables[0].name]
+    wanted = {step.folder for step in results.steps if results.study.tables[0].wanted(step)}
+    assert len(wanted) == (listed.seed == results.seeds[0]).sum() > 0
+
+
+def test_the_committed_verdicts_and_pages_follow_from_the_committed_tables(tmp_path, monkeypatch):
+    def saved_table(results, table, required):
+        path = results.folder / f"{table.name}.csv"
+        return table.reduce([]) if table.wanted is no_runs else read_table(path) if path.exists() else NO_ROWS
+
+    monkeypatch.setattr(Results, "steps", [])  # planning every seed's runs would take longer than all the rest
+    monkeypatch.setattr(Results, "table", saved_table)
     reports = shutil.copytree(ROOT / "reports", tmp_path / "reports")
     folders = finished(reports)
     assert {about["study"] for about in folders.values()} == set(STUDIES)
@@ -112,18 +131,26 @@ def test_a_shipped_model_holds_the_map_that_it_says(preset):
 
 @pytest.mark.parametrize(("seed", "name"), [(0, "faithful"), (1, "faithful-1"), (2, "faithful-2")])
 def test_a_faithful_parent_is_copied_and_never_trained(seed, name, monkeypatch):
-    monkeypatch.setattr("worldreps.pretraining.Experiment", None)
     job = plan("faithful", seed=seed)
+    assert plan_finetuning(job, "angle").name == plan_finetuning(load(name), "angle").name
+    monkeypatch.setattr("worldreps.pretraining.Experiment", None)  # only now, since naming a job may rehearse it
     run = pretrain(job)
     assert run.folder.name == job.name == load(name).folder.name and run.folder != load(name).folder
     assert probe(run.representations(), run.probed.xy).r2 == pytest.approx(run.metrics["probe_r2"], abs=1e-3)
     test = job.tests[0]
     assert test.score(ask(run.model(), run.tokenizer, test)) == pytest.approx(run.metrics["scores"]["distance"], 0.1)
-    assert plan_finetuning(job, "angle").name == plan_finetuning(load(name), "angle").name
+
+
+def test_a_shipped_fine_tunes_island_is_placed_where_its_curves_and_the_committed_table_have_it():
+    run, saved = load("faithful-distance"), Findings("atlantis")["placement"].query("tasks == 'distance' and seed == 0")
+    placed = placement_rows(run)
+    assert placed.error.item() == pytest.approx(run.curves.new_error.iloc[-1], rel=1e-3)
+    assert np.allclose(placed, saved[placed.columns], rtol=1e-3)
 
 
 def test_forcing_a_shipped_parent_makes_way_for_training_it():
-    folder = pretrain(plan("faithful")).folder
+    assert is_shipped((job := plan("faithful")).folder())  # or it would train for an hour
+    folder = pretrain(job).folder
     start_afresh(folder)
     assert not is_shipped(folder) and not is_complete(folder)
 

@@ -7,6 +7,8 @@ __all__ = ['app', 'Preset', 'WorldFile', 'Columns', 'Changes', 'Runs', 'run', 's
            'show_runs', 'export', 'bench', 'main']
 
 # %% ../nbs/api/9_appendix/17_commands.ipynb #64ce44b1
+import atexit
+import gc
 import io
 import os
 import sys
@@ -293,6 +295,7 @@ def main() -> None:
     """The `worldreps` command."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
+    atexit.register(gc.freeze)  # or Python spends its last second looking for garbage among PyTorch's objects
     warnings.formatwarning = lambda message, *where, **more: f"Warning: {message}\n"
     try:
         app()

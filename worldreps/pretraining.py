@@ -22,7 +22,8 @@ from ._plumbing.files import at_step, write_file, write_json
 from ._runs.batches import Batches, to_batch
 from ._runs.job import carry_out
 from ._runs.trainer import Trainer
-from .analysis import probe, representations
+from .analysis import representations
+from .analysis._probes import probe_among
 from .data import Questions, draw
 from .errors import InputError, TrainingDiverged
 from .job import SAMPLINGS, Job
@@ -109,9 +110,7 @@ class Experiment(Trainer):
         if not np.isfinite(cities).all():
             raise TrainingDiverged(f"Training stopped: activations are not finite at step {step}. Lower lr or init_sd.")
         places, new = job.world.latent[rows], self.new[rows]
-        found = probe(cities[~new], places[~new])
-        decoded = found.predict(cities)
-        decoded[~new] = found.predictions
+        found, decoded = probe_among(cities, places, ~new)
         arrays = {"cities": np.ascontiguousarray(cities), "decoded": np.ascontiguousarray(decoded)}
         write_file(at_step(folder, "representations", step), save(arrays))
         astray = {"new_error": np.linalg.norm(decoded - places, axis=1)[new].mean()} if new.any() else {}

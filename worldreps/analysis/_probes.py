@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['streams', 'representations', 'as_array', 'as_matrix', 'check_same_rows', 'correlations', 'standardised', 'Ridge',
-           'ridge', 'Probe', 'probe', 'pca', 'probe_view', 'cka']
+           'ridge', 'Probe', 'probe', 'probe_among', 'pca', 'probe_view', 'cka']
 
 # %% ../../nbs/api/5_analysis/1_probes.ipynb #01164fc5
 from collections.abc import Iterator, Sequence
@@ -155,6 +155,14 @@ def probe(features: ArrayLike, targets: ArrayLike, seed: int = 0, groups: ArrayL
     error = float(np.hypot.reduce(np.abs(predictions - y), axis=1).mean())
     weights = ridge(x, y)
     return Probe(r2, error, predictions, weights, y.mean(0) - x.mean(0) @ weights)
+
+# %% ../../nbs/api/5_analysis/1_probes.ipynb #294b3a92
+def probe_among(features: np.ndarray, targets: np.ndarray, old: np.ndarray) -> tuple[Probe, np.ndarray]:
+    """A probe of the rows in the mask `old`, and its reading of every row."""
+    found = probe(features[old], targets[old])
+    decoded = found.predict(features)
+    decoded[old] = found.predictions
+    return found, decoded
 
 # %% ../../nbs/api/5_analysis/1_probes.ipynb #cf1b9981
 def pca(features: ArrayLike, components: int = 3) -> np.ndarray:

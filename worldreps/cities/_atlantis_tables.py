@@ -19,7 +19,8 @@ from .._runs.store import making
 from .._studies.steps import Step
 from .._studies.tables import Wanted, in_role, of_each
 from ..analysis import cka, outside_subspace, representations
-from ._tables import points_of, read_off, tasks_and_seed
+from ..analysis._probes import probe_among
+from ._tables import points_of, tasks_and_seed
 from ..store import Run
 from ..task import TASKS
 from ..world import ATLANTIS, World, flat
@@ -66,7 +67,8 @@ def placement_rows(run: Run) -> pd.DataFrame:
 
 
 def _placed(cities: np.ndarray, world: World) -> pd.DataFrame:
-    new, (found, decoded) = world.regions == ATLANTIS, read_off(cities, world)
+    new = world.regions == ATLANTIS
+    found, decoded = probe_among(cities, world.latent, ~new)
     held, fitted = np.split(np.random.default_rng(0).permutation(cities[~new]), [(~new).sum() // 5])
     row = {"error": np.linalg.norm(decoded - world.latent, axis=1)[new].mean(), "real_error": found.error}
     row |= {"outside": outside_subspace(fitted, cities[new]), "real_outside": outside_subspace(fitted, held)}

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['per_model', 'SCORES', 'MODELS', 'MIXED_SCORES', 'SHAPES', 'RECORDS', 'ANGLE_CURVES', 'SEVEN_CURVES', 'ANGLE_POINTS',
            'SINGLE_POINTS', 'PAIR_POINTS', 'SEVEN_POINTS', 'SINGLE_CKA', 'PAIR_CKA', 'CONVERGENCE', 'SITES', 'DRIFT',
-           'label', 'models', 'tasks_and_seed', 'score_rows', 'curves_of', 'read_off', 'points_of', 'forming_points',
-           'cka_between', 'convergence_of']
+           'label', 'models', 'tasks_and_seed', 'score_rows', 'curves_of', 'points_of', 'forming_points', 'cka_between',
+           'convergence_of']
 
 # %% ../../nbs/api/8_papers/1_cities/02_tables.ipynb #1d4c4f74
 from collections.abc import Iterator
@@ -21,11 +21,12 @@ from .. import analysis
 from .._runs.store import making
 from .._studies.steps import Step
 from .._studies.tables import Rows, Wanted, of_each, of_groups
-from ..analysis import MEASURES, Probe, cka, intrinsic_dimension, pca, probe, streams
+from ..analysis import MEASURES, cka, intrinsic_dimension, pca, probe, streams
+from ..analysis._probes import probe_among
 from ..data import draw
 from ..store import Run
 from ..task import TASKS, briefly
-from ..world import ATLANTIS, World, flat
+from ..world import ATLANTIS, flat
 
 # %% ../../nbs/api/8_papers/1_cities/02_tables.ipynb #050e7bc5
 def label(tasks: list[str]) -> str:
@@ -105,18 +106,9 @@ ANGLE_CURVES = per_model("angle_curves", models("angle"), curves_of)
 SEVEN_CURVES = per_model("seven_curves", models("all"), curves_of)
 
 # %% ../../nbs/api/8_papers/1_cities/02_tables.ipynb #9714b9f8
-def read_off(cities: np.ndarray, world: World) -> tuple[Probe, np.ndarray]:
-    """A probe of the real cities, and each city's place by a fit that saw neither it nor Atlantis."""
-    real = world.regions != ATLANTIS
-    found = probe(cities[real], world.latent[real])
-    decoded = found.predict(cities)
-    decoded[real] = found.predictions
-    return found, decoded
-
-
 def points_of(run: Run, step: int | None = None) -> pd.DataFrame:
     cities, world = run.representations(step), run.probed
-    found, decoded = read_off(cities, world)
+    found, decoded = probe_among(cities, world.latent, world.regions != ATLANTIS)
     digits = max(3 - int(np.log10(np.ptp(world.latent, axis=0).max())), 0)
     views = np.column_stack([pca(cities), flat(decoded).round(digits), analysis.probe_view(cities, found)[:, -1]])
     table = pd.DataFrame(views, columns=["pc1", "pc2", "pc3", "x", "y", "rest"])

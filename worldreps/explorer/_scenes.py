@@ -15,8 +15,8 @@ import numpy as np
 import pandas as pd
 
 from .._runs.finetuning_job import TUNINGS
-from ..analysis import cka, probe, streams
-from ..analysis._probes import standardised
+from ..analysis import cka, streams
+from ..analysis._probes import probe_among, standardised
 from ..data import Questions, held_out
 from ..errors import InputError
 from ..pretraining import ask
@@ -108,9 +108,8 @@ class Subject:
         if view == COMPONENTS:
             points[: self.readable] = _components(features, old, centred)
             return Scene(points, where, step)
-        found = probe(features[old], places[old])
-        decoded, plane = found.predict(features), np.linalg.qr(found.weights).Q
-        decoded[old] = found.predictions
+        found, decoded = probe_among(features, places, old)
+        plane = np.linalg.qr(found.weights).Q
         rest = _components(features - features @ plane @ plane.T, old, centred)[:, 0]
         points[: self.readable] = np.column_stack([flat(decoded), decoded[:, 2:], rest])[:, :3]
         return Scene(points, f"{where}: held-out R² {found.r2:z.3f}", step)
