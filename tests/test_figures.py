@@ -1,6 +1,7 @@
 """The figure notebooks: public names, a stored picture, text fit to print, and no overwriting."""
 
 import ast
+import io
 import re
 import shutil
 import sys
@@ -13,7 +14,7 @@ from PIL import Image
 from processes import BIN, ROOT, call, run_cells
 
 from worldreps import findings
-from worldreps.panels import render
+from worldreps.panels import page, render
 
 FIGURES = sorted(ROOT.glob("nbs/figures/[0-9]*/*.ipynb"))
 every_notebook = pytest.mark.parametrize("path", FIGURES, ids=lambda path: path.stem)
@@ -75,3 +76,8 @@ def test_plain_papermill_redraws_a_figure_with_no_runs(tmp_path):
     words = [BIN / "papermill", ROOT / "nbs/figures/2_atlantis/02_transfer.ipynb", "out.ipynb", "-p", "out", "mine"]
     call(*words, "-p", "pdf", "True", cwd=tmp_path)
     assert (tmp_path / "mine/fig7.pdf").read_bytes().startswith(b"%PDF") and (tmp_path / "mine/fig7.png").exists()
+
+
+def test_a_saved_figure_has_180_dots_an_inch():
+    (figure := page(2)).subplots()
+    assert Image.open(io.BytesIO(render(figure, "a signature")["png"])).width == pytest.approx(9 * 180, rel=0.02)

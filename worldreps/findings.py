@@ -159,10 +159,11 @@ def show(figure: Figure, name: str, title: str, caption: str, signature: str, ou
     """The same for a figure of no one study. The title and the caption travel inside the PNG."""
     from IPython.display import Image, Markdown, display
 
-    files = render(figure, signature, as_flag(pdf), {"Title": title, "Description": " ".join(caption.split())})
+    about = {"Title": title, "Description": " ".join(caption.split())}
+    files = render(figure, signature, as_flag(pdf), about, dpi=180 if out else 120)  # only a saved one may be printed
     for kind, content in files.items() if out else ():
         write_file(Path(out).expanduser() / f"{name}.{kind}", content)
     preview, small = pillow.open(io.BytesIO(files["png"])).convert("RGB"), io.BytesIO()
     preview.thumbnail((1100, 2200))
     preview.quantize(dither=pillow.Dither.NONE, method=pillow.Quantize.MAXCOVERAGE).save(small, "png")
-    display(Image(small.getvalue(), alt=title), Markdown(f"**{title}.** {' '.join(caption.split())}"))
+    display(Image(small.getvalue(), alt=title), Markdown(f"**{title}.** {about['Description']}"))

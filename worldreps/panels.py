@@ -74,10 +74,12 @@ def tidy(figure: Figure) -> Figure:
     return figure
 
 
-def render(figure: Figure, signature: str, pdf: bool = False, about: Mapping[str, str] = {}) -> dict[str, bytes]:
+def render(
+    figure: Figure, signature: str, pdf: bool = False, about: Mapping[str, str] = {}, dpi: float = 180
+) -> dict[str, bytes]:
     """A tidied figure, signed at its foot, as the bytes of a PNG and perhaps of a PDF."""
-    if (dpi := matplotlib.rcParams["savefig.dpi"]) == "figure":
-        dpi = 180
+    if (chosen := matplotlib.rcParams["savefig.dpi"]) != "figure":
+        dpi = chosen
     tidy(figure).set_dpi(dpi)
     if layout := figure.get_layout_engine():
         layout.execute(figure)
@@ -88,7 +90,8 @@ def render(figure: Figure, signature: str, pdf: bool = False, about: Mapping[str
     figure.text(0.995, -0.005, lines, ha="right", va="top", size="small", color="#666666", parse_math=False)
     files = {}
     for kind, metadata in [("png", dict(about)), ("pdf", {})][: 1 + pdf]:
-        figure.savefig(buffer := io.BytesIO(), format=kind, bbox_inches="tight", pad_inches=0.01, metadata=metadata)
+        buffer = io.BytesIO()
+        figure.savefig(buffer, format=kind, dpi=dpi, bbox_inches="tight", pad_inches=0.01, metadata=metadata)
         files[kind] = buffer.getvalue()
     return files
 
