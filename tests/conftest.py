@@ -12,7 +12,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from t
 
 import pytest
 from hypothesis import settings
-from processes import BIN, wait_for
+from processes import BIN, run_cells, wait_for
 
 gc.set_threshold(50_000)  # or the collector searches PyTorch's objects again and again
 atexit.register(gc.freeze)
@@ -42,6 +42,16 @@ def coarse(tmp_path, monkeypatch):
 def no_panels(monkeypatch):
     """A run's report leaves out its panels, which take a second to draw."""
     monkeypatch.setattr("worldreps.report.as_pictures", lambda *panels: [])
+
+
+@pytest.fixture
+def no_kernel(monkeypatch):
+    """`worldreps run` runs its notebook's cells in this process, as far as the pictures."""
+
+    def here(source, parameters, target, environment, packed=b""):
+        run_cells(source, parameters, packed)
+
+    monkeypatch.setattr("worldreps._plumbing.launch.execute", here)
 
 
 @pytest.fixture

@@ -205,7 +205,7 @@ def test_demo_suits_itself_to_another_world_and_its_command_says_how(preset, set
 
 @pytest.mark.full
 @pytest.mark.parametrize("cities", [200, 300])
-def test_a_world_too_large_for_its_preset_is_pointed_out(cli, cities):
+def test_a_world_too_large_for_its_preset_is_pointed_out(cli, cities, no_kernel):
     status, _, err = cli(f"run --preset laptop --tasks compass --set cities={cities} steps=2 checkpoints=1")
     assert not status and ("laptop was made for 200 cities" in err) == (cities > 200)
 

@@ -14,7 +14,7 @@ from PIL import Image
 from processes import BIN, ROOT, call, run_cells
 
 from worldreps import findings
-from worldreps.panels import page, render
+from worldreps.panels import page, render, tidy
 
 FIGURES = sorted(ROOT.glob("nbs/figures/[0-9]*/*.ipynb"))
 every_notebook = pytest.mark.parametrize("path", FIGURES, ids=lambda path: path.stem)
@@ -44,11 +44,8 @@ def test_no_text_is_under_6_points_when_printed_6_and_a_half_inches_wide(path, t
     smallest = []
 
     def measure(figure, *rest):
-        figure.savefig = lambda *given, **options: None  # it is laid out, and never painted
-        render(figure, "a signature")
-        texts = [text for text in figure.findobj(Text) if text.get_visible() and text.get_text().strip()]
-        inches = max(figure.get_tightbbox().width, figure.get_figwidth())
-        smallest.append(min(text.get_fontsize() for text in texts) * 6.5 / inches)
+        texts = [text for text in tidy(figure).findobj(Text) if text.get_visible() and text.get_text().strip()]
+        smallest.append(min(text.get_fontsize() for text in texts) * 6.5 / figure.get_figwidth())
 
     monkeypatch.setattr(findings, "show", measure)
     run_cells(path, {})
@@ -78,6 +75,8 @@ def test_plain_papermill_redraws_a_figure_with_no_runs(tmp_path):
     assert (tmp_path / "mine/fig7.pdf").read_bytes().startswith(b"%PDF") and (tmp_path / "mine/fig7.png").exists()
 
 
-def test_a_saved_figure_has_180_dots_an_inch():
+def test_a_saved_figure_has_180_dots_an_inch_and_none_of_ours_spills_over_its_9_inches():
     (figure := page(2)).subplots()
     assert Image.open(io.BytesIO(render(figure, "a signature")["png"])).width == pytest.approx(9 * 180, rel=0.02)
+    widths = [Image.open(path).width for path in ROOT.glob("reports/*/*/*.png")]
+    assert min(widths) > 8.8 * 180 and max(widths) < 9.05 * 180

@@ -8,7 +8,7 @@ import nbformat
 import numpy as np
 import pytest
 from nbclient import NotebookClient
-from processes import BIN, ROOT, call, run_cells
+from processes import BIN, ROOT, call
 from typer.main import get_command
 from typer.testing import CliRunner
 
@@ -74,16 +74,11 @@ def test_the_readmes_python_runs(capsys):
     assert float(capsys.readouterr().out.split()[0]) > 0.9
 
 
-def here(source, parameters, target, environment, packed=b""):
-    """A notebook's cells, with no kernel, as far as its pictures."""
-    run_cells(source, parameters, packed)
-
-
 @pytest.mark.full
 @pytest.mark.parametrize(
     "line", sorted(line for line in COMMANDS if not re.search(r" bench| runs\b| stack| draw|ADDRESS", line))
 )
-def test_each_command_works_in_small(line, tmp_path, monkeypatch, no_panels):
+def test_each_command_works_in_small(line, tmp_path, monkeypatch, no_kernel):
     """Runs are cut short and sweeps are dry. Other tests have `runs`, whole sweeps, stacks, a cluster and `bench`."""
     cities = real_world(60).cities[["name", "lat", "lon"]]
     cities.to_csv(tmp_path / "cities.csv", index=False)
@@ -92,7 +87,6 @@ def test_each_command_works_in_small(line, tmp_path, monkeypatch, no_panels):
     _, name, *words = shlex.split(line)
     small = {"run": ["--preset", "smoke", "--set", "steps=2"], "sweep": ["--preset", "smoke", "--dry-run"]}
     small["sweep"] += [] if "--seeds" in words else ["--seeds", "0"]
-    monkeypatch.setattr("worldreps._plumbing.launch.execute", here)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("worldreps.training.Stepper.pace", lambda *given: 0.01)  # a dry run's estimate takes seconds
     out = CliRunner().invoke(app, [name, *words, *small.get(name, [])], catch_exceptions=False).stdout

@@ -159,9 +159,7 @@ def test_the_recipe_benchmark_writes_its_tables(tmp_path):
 
 @pytest.mark.full
 def test_the_demo_finds_the_map(tmp_path):
-    every_core = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
-    every_core["OMP_WAIT_POLICY"] = "PASSIVE"  # other tests share those cores
-    out = call(sys.executable, "-c", PEAK, COMMAND, "run", "--set", "device=cpu", "--out", tmp_path, env=every_core)
+    out = call(sys.executable, "-c", PEAK, COMMAND, "run", "--set", "device=cpu", "--out", tmp_path)
     metrics = json.loads((tmp_path / "metrics.json").read_text())
     assert metrics["probe_r2"] >= 0.95 and metrics["probe_r2_untrained"] < 0.1
     for name, score in metrics["scores"].items():
@@ -172,5 +170,5 @@ def test_the_demo_finds_the_map(tmp_path):
 @pytest.mark.full
 def test_the_demo_finds_the_map_of_an_even_world_too():
     """The real cities' recipe leaves this one at an R² of 0."""
-    job = plan("demo", settings="cities=2000 steps=1000 checkpoints=1 test_rows=20 device=cpu", world="uniform")
+    job = plan("demo", settings="cities=2000 steps=700 checkpoints=1 test_rows=20 device=cpu", world="uniform")
     assert pretrain(job, progress=False).metrics["probe_r2"] >= 0.9
