@@ -1,9 +1,11 @@
 """The plan of the package: what may import what."""
 
 import ast
+import inspect
 import re
 import sys
 from graphlib import TopologicalSorter
+from importlib import import_module
 from importlib.util import resolve_name
 
 from processes import ROOT, call
@@ -43,3 +45,20 @@ def test_a_folder_imports_only_from_those_above_it_and_from_the_appendix():
 def test_a_study_imports_no_other_worlds_code():
     code = "import sys; from worldreps.study import STUDIES; STUDIES['atlantis']; print(*sys.modules)"
     assert not {"sympy", "torch", "worldreps.evidence"} & set(call(sys.executable, "-c", code).split())
+
+
+def test_the_site_can_evaluate_every_signature():
+    """nbdev evaluates quoted annotations, inherited ones too, with only the names that the notebook imports."""
+    unknown = []
+    for name in FOLDERS:
+        module, notebook = import_module(name), ROOT / re.search(r"edit: \S*?(nbs/\S+ipynb)", SOURCES[name])[1]
+        for each in (getattr(module, word) for word in module.__all__):
+            try:
+                if getattr(each, "__module__", "") == name and callable(each):
+                    inspect.signature(each, eval_str=True)
+            except NameError as error:
+                if not re.search(rf'"from \S+ import .*\b{error.name}\b', notebook.read_text("utf-8")):
+                    unknown.append((name, each.__name__, error.name))
+            except ValueError:  # an exception, which has no signature
+                pass
+    assert unknown == []

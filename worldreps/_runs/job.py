@@ -35,7 +35,7 @@ class BaseJob:
     preset: str
     seed: int
     config: Any  # its recipe
-    parent: "BaseJob | Stored | None" = None  # whose weights it starts from
+    parent: Any = None  # the job or the stored run whose weights it starts from
 
     def describe(self) -> Spec:
         raise NotImplementedError
