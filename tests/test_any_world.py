@@ -20,6 +20,7 @@ from worldreps.explorer import build_explorer
 from worldreps.finetuning import finetune, plan_finetuning, transfer
 from worldreps.intervention import answers_if_moved, answers_if_patched, steer
 from worldreps.job import plan
+from worldreps.maps import plot_world
 from worldreps.pretraining import pretrain
 from worldreps.report import write_report
 from worldreps.study import Study
@@ -120,7 +121,10 @@ def test_a_built_in_world_can_be_taught_from_its_stored_run_and_explored(name):
     controls.cities[0].value, controls.cities[1].value = list(explorer.names(explorer.first))[:2]
     controls.solid.value = True
     truth = run.task("distance").answer(run.world, np.array([[0, 1]])).item()
-    assert f">{truth}</td>" in controls.answer.value and "too few cities in common" in controls.likeness.value
+    assert (
+        f">{truth}</td>" in controls.answer.value
+        and f"too few {run.world.nouns[1]} in common" in controls.likeness.value
+    )
 
 
 class Line(World):
@@ -149,6 +153,11 @@ def test_a_world_of_ones_own_needs_only_one_coordinate_and_rules_always_see_all_
     assert (answers_if_patched(questions, questions.cities[:, 0]) == questions.answers).all()
     assert len(steer(run.model(), run.tokenizer, questions, [3.0], layer=1)) == 30
     assert type(run.world) is World and build_explorer(run, None, None, [distance]).first.world.latent.shape == (40, 1)
+
+
+def test_a_line_is_drawn_with_one_axis_and_has_no_south():
+    assert set(LINE.regions) == {"West", "Centre", "East"}
+    assert [plot_world(world).axes[0].yaxis.get_visible() for world in (LINE, named_world("ring"))] == [False, True]
 
 
 def test_an_edit_to_a_worlds_table_coordinates_or_methods_makes_a_new_run(monkeypatch):
@@ -183,6 +192,8 @@ def test_an_edit_to_a_worlds_table_coordinates_or_methods_makes_a_new_run(monkey
             lambda: add_atlantis(type("Lazy", (World,), {"grow": lambda self, *_: self})(LINE.entities, LINE.latent)),
             "more entities",
         ),
+        (lambda: draw(LINE, distance, 2, among=[0]), "Too few entities"),
+        (lambda: plan("smoke", world=named_world("tree", 9)), "nodes"),
         (lambda: scatter_cities(LINE, 3), "on a plane"),
         (lambda: get_tasks("all", LINE), "lists no tasks"),
         (lambda: get_tasks(TASKS["angle"], named_world("ring")), "on a plane"),

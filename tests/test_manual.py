@@ -41,6 +41,10 @@ def test_every_link_leads_somewhere_and_every_page_of_the_guide_is_listed():
     assert set(ROOT.glob("nbs/guide/*.ipynb")) <= {contents.parent / link for link in links[contents]}
 
 
+def test_no_caption_puts_a_full_stop_after_a_question():
+    assert [path.name for path, text in PAGES.items() if "?.*" in text] == []
+
+
 def test_every_command_has_only_options_that_exist():
     assert len(COMMANDS) > 20
     for _, name, *words in map(shlex.split, COMMANDS):

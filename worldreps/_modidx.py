@@ -956,6 +956,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                     'worldreps.findings.seed_by_seed': ( 'api/7_studies/findings.html#seed_by_seed',
                                                                          'worldreps/findings.py'),
                                     'worldreps.findings.show': ('api/7_studies/findings.html#show', 'worldreps/findings.py'),
+                                    'worldreps.findings.stopped': ('api/7_studies/findings.html#stopped', 'worldreps/findings.py'),
                                     'worldreps.findings.verdict_in_words': ( 'api/7_studies/findings.html#verdict_in_words',
                                                                              'worldreps/findings.py')},
             'worldreps.finetuning': { 'worldreps.finetuning.Update': ('api/6_runs/finetuning.html#update', 'worldreps/finetuning.py'),

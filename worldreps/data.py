@@ -143,7 +143,7 @@ def must_include(region: str) -> Strategy:
     def propose(world: World, n: int, size: int, rng: np.random.Generator) -> np.ndarray:
         member = world.regions == check_name("region", region, np.unique(world.regions).tolist())
         if member.all():
-            raise InputError(f"Every city is in {region}, so there are none to ask about beside it.")
+            raise InputError(f"Every {world.nouns[0]} is in {region}, so there are none to ask about beside it.")
         return one_of(member, world, n, size, rng)
 
     return propose
@@ -203,7 +203,7 @@ def draw(
         rows, part = chosen, world.subset(among)
     if len(part) < max(task.sizes):
         raise InputError(
-            f"Too few cities: {task.name} needs {max(task.sizes)} and the world has {len(part)}. Add some."
+            f"Too few {world.nouns[1]}: {task.name} needs {max(task.sizes)} and the world has {len(part)}. Add some."
         )
     rng = np.random.default_rng(seed)
 
@@ -228,9 +228,9 @@ def all_pairs(world: World, task: Task, split: Split = "train") -> Questions:
     """Every question about two cities, both ways round, once each."""
     check_name("split", split, ["train", "test", "any"])
     if 2 not in task.sizes or task.ranges:
-        raise InputError(f"{task.name} does not ask about pairs of cities alone. Use `draw` for it.")
+        raise InputError(f"{task.name} does not ask about pairs alone. Use `draw` for it.")
     if len(world) > _MOST_PAIRED:
-        raise InputError(f"All pairs can be listed for at most {_MOST_PAIRED:,} cities. Use `draw`, or a subset.")
+        raise InputError(f"All pairs can be listed for at most {_MOST_PAIRED:,} {world.nouns[1]}. Use `draw`.")
     rows = np.argwhere(~np.eye(len(world), dtype=bool))
     rows = rows[_in_split(world.ids[rows], split)]
     return Questions(world, task, rows, task.answer(world, rows))

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['FORMAT', 'reports_folder', 'read_about', 'finished', 'published', 'best_folders', 'seed_by_seed', 'verdict_in_words',
-           'Findings', 'show', 'check_parameters']
+           'Findings', 'stopped', 'show', 'check_parameters']
 
 # %% ../nbs/api/7_studies/6_findings.ipynb #04f1664a
 import io
@@ -155,6 +155,11 @@ class Findings:
         return f"Findings of {self.signature}"
 
 # %% ../nbs/api/7_studies/6_findings.ipynb #a64ca655
+def stopped(title: str) -> str:
+    """A title with a full stop, unless it is a question."""
+    return title if title.endswith("?") else f"{title}."
+
+
 def show(figure: Figure, name: str, title: str, caption: str, signature: str, out: str | Path, pdf: object) -> None:
     """The same for a figure of no one study. The title and the caption travel inside the PNG."""
     from IPython.display import Image, Markdown, display
@@ -166,4 +171,4 @@ def show(figure: Figure, name: str, title: str, caption: str, signature: str, ou
     preview, small = pillow.open(io.BytesIO(files["png"])).convert("RGB"), io.BytesIO()
     preview.thumbnail((1100, 2200))
     preview.quantize(dither=pillow.Dither.NONE, method=pillow.Quantize.MAXCOVERAGE).save(small, "png")
-    display(Image(small.getvalue(), alt=title), Markdown(f"**{title}.** {about['Description']}"))
+    display(Image(small.getvalue(), alt=title), Markdown(f"**{stopped(title)}** {about['Description']}"))

@@ -172,7 +172,7 @@ def plan(
     check_trainable(job)
     probed = job.world.latent[analysed(job.world)]
     if len(probed) < 10:
-        raise InputError(f"Too few cities: the probe needs 10 and this world gives it {len(probed)}. Add some.")
+        raise InputError(f"Too few {cities.nouns[1]}: the probe needs 10 and this world has {len(probed)}. Add some.")
     if not np.ptp(probed, axis=0).all():
         raise InputError(
             f"The {cities.nouns[1]} all share one latitude, longitude or other coordinate, so there is no map. "

@@ -38,6 +38,9 @@ def plot_points(
         margin = 0.05 * np.ptp(frame := flat(frame), axis=0).max() or 1
         low, high = frame.min(0) - margin, frame.max(0) + margin
         ax.set(xlim=(low[0], high[0]), ylim=(low[1], high[1]))
+        if not np.ptp(frame[:, 1]):  # a world of one coordinate
+            ax.yaxis.set_visible(False)
+            ax.spines["left"].set_visible(False)
 
 # %% ../nbs/api/1_world/6_maps.ipynb #88c107f7
 def add_legend(figure: Figure, regions: np.ndarray) -> None:

@@ -66,7 +66,7 @@ def _overview(models: pd.DataFrame, likeness: pd.DataFrame, shown: list[Run]) ->
     r2.scatter(models.probe_r2, models.tasks.map(names.index), color=COLOURS[0], label="trained")
     r2.scatter(models.probe_r2_untrained, models.tasks.map(names.index), color="#777777", marker="x", label="untrained")
     r2.set(title="The map, for each seed", xlabel="held-out R²", xlim=(None, 1.03))
-    r2.legend(frameon=False, fontsize=8)
+    legend(r2, frameon=True)
     for place, run in enumerate(shown, 1):
         title, world = f"{label(run.tasks)}, seed {run.record['seed']}", run.probed
         ax = bottom.add_subplot(rows, 3, place)
@@ -137,8 +137,12 @@ def report(results: Results, drawing: str, varied: Sequence[str]) -> list[str]:
     models, scores, likeness = (results.keep(*each) for each in _tables(steps, varied).items())
     first_seed = [step.run for step in steps if step.seed == results.seeds[0]]
     signature = f"{results.command} ({results.code})" if results.code else results.command
-    figure = _against_settings(models, scores, varied) if varied else _overview(models, likeness, first_seed[:12])
-    for kind, content in render(figure, signature, results.pdf).items():
+    if varied:
+        figure, caption = _against_settings(models, scores, varied), "A line is the mean over seeds, and a dot is one."
+    else:
+        figure = _overview(models, likeness, first_seed[:12])
+        caption = "Above: each model's probe, and the models' likeness. Below: the maps read from the first seed."
+    for kind, content in render(figure, signature, results.pdf, {"Title": "Overview", "Description": caption}).items():
         write_file(results.folder / f"overview.{kind}", content)
     enter(results, [])
     failures = [] if varied else _as_in_the_paper(results, drawing)

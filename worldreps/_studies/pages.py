@@ -21,7 +21,7 @@ from .._plumbing.text_tables import markdown, read_table
 from .._runs.store import say
 from .ledger import update_ledger
 from ..errors import counted
-from ..findings import best_folders, finished, read_about, seed_by_seed, verdict_in_words
+from ..findings import best_folders, finished, read_about, seed_by_seed, stopped, verdict_in_words
 
 # %% ../../nbs/api/7_studies/7_pages.ipynb #27499afe
 class Section(NamedTuple):
@@ -55,7 +55,7 @@ def _picture(path: Path, base: Path, caption: bool = True) -> str:
     """A figure, with the title and the caption that its notebook saved inside it."""
     with Image.open(path) as image:
         title, text = image.info.get("Title", path.stem), image.info.get("Description", "")
-    return f"![{title}]({_link(path, base)})" + f"\n\n*{title}.* {text}" * caption
+    return f"![{title}]({_link(path, base)})" + f"\n\n*{stopped(title)}* {text}" * caption
 
 
 def _folder_page(folder: Path, about: Mapping[str, Any]) -> Iterator[str]:

@@ -52,8 +52,8 @@ def _row_of(typed: str, names: dict[str, int], world: World) -> int:
     near = same or begun[:3] or [plain.index(name) for name in get_close_matches(wanted, set(plain), 3, 0.75)]
     regions = (f" ({world.regions[row]})" * (offered[row] == world["name"][row]) for row in near)
     listed = " or ".join(offered[row] + region for row, region in zip(near, regions))
-    problem = f"This world has {len(same)} cities called {typed}." if same else f"This world has no {typed}."
-    raise InputError(problem + f" Did you mean {listed}?" * bool(near))
+    found = f"{len(same)} {world.nouns[1]} called" if same else "no"
+    raise InputError(f"This world has {found} {typed}." + f" Did you mean {listed}?" * bool(near))
 
 # %% ../../nbs/api/9_appendix/16_explorer/4_explorer.ipynb #3c9aa36c
 def _strokes(task: Task, places: np.ndarray) -> list[int]:
@@ -119,7 +119,7 @@ class _Explorer:
         if any("parent" in subject.run.record and subject not in self.shown for subject in subjects):
             c.atlantis.value = True  # it is what a fine-tune is for
         self.first, self.shown, task = first, subjects, self.task(first, c.task.value)
-        c.make_room(max(task.sizes), tuple(names))
+        c.make_room(max(task.sizes), tuple(names), first.world.nouns[0])
         (picked, notes), replies = self.picked(shown, subjects), list[dict[str, str]]()
         view, flat, drawn = c.view.value, not c.solid.value, 0
         atlantis = bool(c.atlantis.value or first.new[picked.get(0, [])].any())

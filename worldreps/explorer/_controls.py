@@ -74,7 +74,7 @@ class Controls:
         self.training = w.IntSlider(1, max=1, description="training", readout=False, **_sized("540px"))
         self.play = w.Play(1, max=1, interval=600, show_repeat=False)
         w.link((self.play, "value"), (self.training, "value"))
-        self.cities = [w.Combobox(placeholder=f"city {n + 1}", **_sized("150px")) for n in range(12)]
+        self.cities = [w.Combobox(**_sized("150px")) for _ in range(12)]
         self.figure, self.picture = go.Figure(), _picture()(layout={"width": "100%", "overflow": "hidden"})
         self.legend, self.likeness, self.answer = w.HTML(), w.HTML(), w.HTML()
         looking = [self.view, self.layer, self.token, self.solid, self.atlantis]
@@ -103,9 +103,10 @@ class Controls:
         for box in self.cities:
             box.value = box.value if box.value in names else ""
 
-    def make_room(self, count: int, names: tuple[str, ...]) -> None:
+    def make_room(self, count: int, names: tuple[str, ...], noun: str) -> None:
         """Show boxes for so many cities. Only those are sent the list of names."""
         for number, box in enumerate(self.cities):
+            box.placeholder = f"{noun} {number + 1}"
             box.layout.display, offered = (None, names) if number < count else ("none", ())
             if box.options != offered:  # setting them checks every name again, which takes longer than a redraw
                 box.options = offered
@@ -130,7 +131,8 @@ def sentence(text: str) -> str:
 def legend(subjects: list[Subject], atlantis: bool) -> str:
     colours = dict.fromkeys(pair for subject in subjects for pair in palette(subject.world.regions).items())
     chips = (f'<span style="color: {colour}">●</span>&nbsp;{escape(name)}' for name, colour in colours)
-    key = "A dot is a city, where the model has it." + " Red rings are where Atlantis's cities truly are." * atlantis
+    one, many = subjects[0].world.nouns
+    key = f"A dot is one {one}, where the model has it." + f" Red rings are where the new {many} truly are." * atlantis
     key += " A question is drawn solid between the model's places, and dotted between the true ones."
     return _block(f"{' &ensp;'.join(chips) if len(colours) <= 30 else ''}<br>{escape(key)}")
 

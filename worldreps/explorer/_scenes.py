@@ -94,7 +94,9 @@ class Subject:
         chosen = [max(token, -self.token_count) for token in tokens]
         features = self.streams(step)[layer][:, chosen].reshape(self.readable, -1)
         if (features == features[0]).all():
-            raise InputError("Every city looks the same here. Choose a later layer, or another token.")
+            raise InputError(
+                f"Every {self.world.nouns[0]} looks the same here. Choose a later layer, or another token."
+            )
         return features
 
     def features(self, site: Site) -> np.ndarray:
@@ -143,19 +145,21 @@ def matches(subject: Subject, other: Subject) -> np.ndarray:
 
 def similarity(subject: Subject, other: Subject, site: Site, atlantis: bool = False) -> str:
     """How alike two runs are, in words. The control shuffles one's cities."""
-    theirs = matches(subject, other)[: subject.readable]
+    theirs, many = matches(subject, other)[: subject.readable], subject.world.nouns[1]
     ours = np.flatnonzero((theirs >= 0) & (atlantis | ~subject.new[: subject.readable]))
     if len(ours) < 10:
-        return "These runs have too few cities in common to be compared."
+        return f"These runs have too few {many} in common to be compared."
     x, y = subject.features(site)[ours], other.features(site)[theirs[ours]]
     chance, steps = cka(x, np.random.default_rng(0).permutation(y)), f"{subject.step(site):,} and {other.step(site):,}"
-    return f"CKA {cka(x, y):.3f} over {len(ours):,} common cities, at steps {steps}. With them shuffled: {chance:.3f}."
+    return f"CKA {cka(x, y):.3f} over {len(ours):,} common {many}, at steps {steps}. With them shuffled: {chance:.3f}."
 
 # %% ../../nbs/api/9_appendix/16_explorer/1_scenes.ipynb #255806fa
 def pose(subject: Subject, task: Task, rows: Sequence[int], step: int) -> dict[str, str]:
     """A question about some cities, the model's reply at a checkpoint, and the truth."""
     if len(rows) not in task.sizes or len(set(rows)) < len(rows):
-        raise InputError(f"Pick {' or '.join(map(str, task.sizes))} different cities for {task.name}.")
+        raise InputError(
+            f"Pick {' or '.join(map(str, task.sizes))} different {subject.world.nouns[1]} for {task.name}."
+        )
     if step not in subject.kept:
         kept = ", ".join(f"{each:,}" for each in subject.kept)
         raise InputError(f"A shipped model cannot answer at step {step:,}. It keeps its weights only at {kept}.")

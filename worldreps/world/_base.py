@@ -85,7 +85,7 @@ class World:
         if not (isinstance(self.entities, pd.DataFrame) and {"id", "name"} <= set(self.entities)):
             raise InputError("A world starts with its table, as in World(entities(turn=turns), latent=coordinates).")
         latent = _coordinates(self.latent, len(self))
-        table = self.entities if "region" in self.entities else self.entities.assign(region=sectors(*flat(latent).T))
+        table = self.entities if "region" in self.entities else self.entities.assign(region=sectors(*latent.T[:2]))
         vars(self).update(entities=table, latent=latent, id_digits=self.id_digits or len(str(table["id"].max())))
 
     def __len__(self) -> int:

@@ -48,9 +48,9 @@ _SECTORS = np.array(
 )
 
 
-def sectors(lon: np.ndarray, lat: np.ndarray) -> np.ndarray:
-    """Stand-in regions for places that have none."""
-    column, row = (np.searchsorted(np.quantile(v, [1 / 3, 2 / 3]), v) for v in (lon, lat))
+def sectors(lon: np.ndarray, lat: np.ndarray | None = None) -> np.ndarray:
+    """Stand-in regions for places that have none. A line has only a west, a centre and an east."""
+    column, row = (1 if v is None else np.searchsorted(np.quantile(v, [1 / 3, 2 / 3]), v) for v in (lon, lat))
     return _SECTORS[row, column]
 
 # %% ../../nbs/api/1_world/4_regions.ipynb #cadf2a20
