@@ -62,3 +62,8 @@ def test_the_site_can_evaluate_every_signature():
             except ValueError:  # an exception, which has no signature
                 pass
     assert unknown == []
+
+
+def test_building_the_site_does_not_count_as_an_edit():
+    code = "from worldreps._runs.behaviour import *; (PACKAGE / '_modidx.py').touch(); check_up_to_date(); print('on')"
+    assert call(sys.executable, "-c", code).strip() == "on"

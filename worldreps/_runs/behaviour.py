@@ -35,7 +35,7 @@ def source_hash() -> str:
     return short_hash(*(path.read_bytes() for path in sorted(PACKAGE.rglob("*.py"))))
 
 
-_SOURCES = list(map(str, PACKAGE.rglob("*.py")))
+_SOURCES = [str(path) for path in PACKAGE.rglob("*.py") if path.stem != "_modidx"]  # `make docs` rewrites that index
 
 
 def _saved_since_import() -> bool:
