@@ -151,6 +151,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                     'worldreps/_runs/behaviour.py'),
                                            'worldreps._runs.behaviour._saved_since_import': ( 'api/6_runs/edited_code.html#_saved_since_import',
                                                                                               'worldreps/_runs/behaviour.py'),
+                                           'worldreps._runs.behaviour._sources': ( 'api/6_runs/edited_code.html#_sources',
+                                                                                   'worldreps/_runs/behaviour.py'),
                                            'worldreps._runs.behaviour._tag': ( 'api/6_runs/edited_code.html#_tag',
                                                                                'worldreps/_runs/behaviour.py'),
                                            'worldreps._runs.behaviour.check_model': ( 'api/6_runs/edited_code.html#check_model',

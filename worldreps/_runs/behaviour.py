@@ -30,12 +30,16 @@ def short_hash(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
+def _sources() -> list[Path]:
+    return sorted(path for path in PACKAGE.rglob("*.py") if path.stem != "_modidx")  # `make docs` rewrites that index
+
+
 def source_hash() -> str:
     """A hash of every byte of the package's source."""
-    return short_hash(*(path.read_bytes() for path in sorted(PACKAGE.rglob("*.py"))))
+    return short_hash(*(path.read_bytes() for path in _sources()))
 
 
-_SOURCES = [str(path) for path in PACKAGE.rglob("*.py") if path.stem != "_modidx"]  # `make docs` rewrites that index
+_SOURCES = list(map(str, _sources()))
 
 
 def _saved_since_import() -> bool:
