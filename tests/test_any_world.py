@@ -14,7 +14,7 @@ from scipy.sparse.csgraph import shortest_path
 from sklearn.metrics.pairwise import haversine_distances
 
 from worldreps.data import draw
-from worldreps.editing import scatter_cities
+from worldreps.editing import remove_cities, scatter_cities
 from worldreps.errors import InputError
 from worldreps.explorer import build_explorer
 from worldreps.finetuning import finetune, plan_finetuning, transfer
@@ -194,6 +194,11 @@ def test_an_edit_to_a_worlds_table_coordinates_or_methods_makes_a_new_run(monkey
         ),
         (lambda: draw(LINE, distance, 2, among=[0]), "Too few entities"),
         (lambda: plan("smoke", world=named_world("tree", 9)), "nodes"),
+        (lambda: remove_cities(LINE, LINE.regions == "South"), "picks no entity"),
+        (
+            lambda: plan_finetuning(plan("smoke", world="tree"), "distance", settings="subspace=1 new_cities=0"),
+            "needs new nodes",
+        ),
         (lambda: scatter_cities(LINE, 3), "on a plane"),
         (lambda: get_tasks("all", LINE), "lists no tasks"),
         (lambda: get_tasks(TASKS["angle"], named_world("ring")), "on a plane"),

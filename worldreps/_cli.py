@@ -122,7 +122,7 @@ def run(
         metrics = job.open(folder).metrics
         print(f"Held-out probe R² {metrics['probe_r2']:z.3f} (untrained {metrics['probe_r2_untrained']:z.3f})")
         if metrics["probe_r2"] < 0.5 and preset != "smoke" and len(job.world) > (usual := PRESETS[preset].cities):
-            demo = ", or --preset demo, which gives each city a token" * (job.config.text != "city")
+            demo = f", or --preset demo, which gives each {job.world.nouns[0]} a token" * (job.config.text != "city")
             say(f"{preset} was made for {usual:,} cities, and this world has {len(job.world):,}. Try more steps{demo}.")
     print(f"Run:    {folder}\nReport: {out / 'report.html'}")
 

@@ -62,13 +62,13 @@ def scatter_cities(world: World, cities: int, seed: int = 0, spread: float = 3.0
 
 # %% ../nbs/api/1_world/7_editing.ipynb #fd3f9533
 def _mask(world: World, rows: ArrayLike) -> np.ndarray:
-    chosen = np.zeros(len(world), bool)
+    chosen, (one, many) = np.zeros(len(world), bool), world.nouns
     try:
         chosen[np.asarray(rows)] = True
     except IndexError:
-        raise InputError(f"Pick cities by a mask of {len(world)} flags, or by rows up to {len(world) - 1}.") from None
+        raise InputError(f"Pick {many} by a mask of {len(world)} flags, or by rows up to {len(world) - 1}.") from None
     if not chosen.any():
-        raise InputError("That picks no city. Check the name or the region that it compares with.")
+        raise InputError(f"That picks no {one}. Check the name or the region that it compares with.")
     return chosen
 
 

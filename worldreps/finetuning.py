@@ -134,5 +134,6 @@ def transfer(run: Run) -> pd.DataFrame:
         lost, home, new, old = (row[kind + task.name] for row in (first, last) for kind in ("new_", ""))
         rows.append([task.name, task.name in run.tasks, lost, home, new, old, _improvement(task, new, lost, home)])
     if not rows:
-        raise InputError(f"{run.folder.name} was taught no new cities, so it has no transfer. Its `curves` has scores.")
+        many = run.world.nouns[1]
+        raise InputError(f"{run.folder.name} was taught no new {many}, so it has no transfer. Its `curves` has scores.")
     return pd.DataFrame(rows, columns=["task", "taught", "lost", "home", "new", "old", "improvement"])

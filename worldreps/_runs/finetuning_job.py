@@ -202,12 +202,13 @@ def plan_finetuning(
     taught = new | _within(world, tuning.regions)
     job = FineTuningJob(**usual, tasks=chosen, parent=parent, tuning=tuning, known=known, new=new, taught=taught)
     check_memory(job)
+    many = world.nouns[1]
     if (~job.new).sum() < 10:
-        raise InputError("Fewer than 10 of these cities are as the model knew them. Edit its own world: `run.world`.")
+        raise InputError(f"Fewer than 10 of these {many} are as the model knew them. Edit its own world: `run.world`.")
     if tuning.second_stage and not (tuning.elicitation and job.new.any()):
-        raise InputError("A second stage needs new cities, and an elicitation of at least 1.")
+        raise InputError(f"A second stage needs new {many}, and an elicitation of at least 1.")
     if tuning.subspace and not (job.new.any() and config.layers > 1):
-        raise InputError("A penalty on the subspace needs new cities, and a model of at least two layers.")
+        raise InputError(f"A penalty on the subspace needs new {many}, and a model of at least two layers.")
     for task, about_new in product(job.examined, (False, True)):  # so that a world too small for them is refused now
         job.questions(task, every_kind(task), 0, about_new, "test")
     for task in chosen:
