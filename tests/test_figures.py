@@ -14,7 +14,7 @@ from PIL import Image
 from processes import BIN, ROOT, call, run_cells
 
 from worldreps import findings
-from worldreps.panels import page, render, tidy
+from worldreps.panels import legend, page, render, tidy
 
 FIGURES = sorted(ROOT.glob("nbs/figures/[0-9]*/*.ipynb"))
 every_notebook = pytest.mark.parametrize("path", FIGURES, ids=lambda path: path.stem)
@@ -80,3 +80,11 @@ def test_a_saved_figure_has_180_dots_an_inch_and_none_of_ours_spills_over_its_9_
     assert Image.open(io.BytesIO(render(figure, "a signature")["png"])).width == pytest.approx(9 * 180, rel=0.02)
     widths = [Image.open(path).width for path in ROOT.glob("reports/*/*/*.png")]
     assert min(widths) > 8.8 * 180 and max(widths) < 9.05 * 180
+
+
+def test_a_legend_is_framed_on_a_panel_and_not_under_a_figure():
+    (ax := (figure := page(2)).subplots()).scatter([0], [0], label="a seed")
+    legend(ax)
+    legend(figure)
+    assert ax.get_legend().get_frame_on() and not figure.legends[0].get_frame_on()
+    assert ax.get_legend().get_frame().get_facecolor()[3] == 0  # it hides nothing

@@ -51,9 +51,9 @@ def lettered(*axes: Axes) -> None:
 
 
 def legend(owner: Any, *entries: Any, **options: Any) -> None:
-    """A legend on a panel, or under a figure."""
-    place = {} if isinstance(owner, Axes) else {"loc": "outside lower center"}
-    owner.legend(*entries, **{"frameon": False, "fontsize": "small", "title_fontsize": "small"} | place | options)
+    """A legend under a figure, or on a panel. There it has a frame, or its marks would pass for results."""
+    place = {"facecolor": "none"} if isinstance(owner, Axes) else {"loc": "outside lower center", "frameon": False}
+    owner.legend(*entries, **{"fontsize": "small", "title_fontsize": "small"} | place | options)
 
 # %% ../nbs/api/5_analysis/5_panels.ipynb #25fcb8e4
 def _plainly(value: float, position: int) -> str:

@@ -66,7 +66,7 @@ def _overview(models: pd.DataFrame, likeness: pd.DataFrame, shown: list[Run]) ->
     r2.scatter(models.probe_r2, models.tasks.map(names.index), color=COLOURS[0], label="trained")
     r2.scatter(models.probe_r2_untrained, models.tasks.map(names.index), color="#777777", marker="x", label="untrained")
     r2.set(title="The map, for each seed", xlabel="held-out R²", xlim=(None, 1.03))
-    legend(r2, frameon=True)
+    legend(r2)
     for place, run in enumerate(shown, 1):
         title, world = f"{label(run.tasks)}, seed {run.record['seed']}", run.probed
         ax = bottom.add_subplot(rows, 3, place)
