@@ -78,7 +78,7 @@ def test_plain_papermill_redraws_a_figure_with_no_runs(tmp_path):
 def test_a_saved_figure_has_180_dots_an_inch_and_none_of_ours_spills_over_its_9_inches():
     (figure := page(2)).subplots()
     assert Image.open(io.BytesIO(render(figure, "a signature")["png"])).width == pytest.approx(9 * 180, rel=0.02)
-    widths = [Image.open(path).width for path in ROOT.glob("reports/*/*/*.png")]
+    widths = [Image.open(path).width for path in (*ROOT.glob("reports/*.png"), *ROOT.glob("reports/*/*/*.png"))]
     assert min(widths) > 8.8 * 180 and max(widths) < 9.05 * 180
 
 
