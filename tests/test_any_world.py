@@ -26,7 +26,7 @@ from worldreps.report import write_report
 from worldreps.study import Study
 from worldreps.task import TASKS, define_task, get_tasks, usual_tasks
 from worldreps.world import Plane, Space, World, add_atlantis, entities, named_world, read_world
-from worldreps.world._plane import geonames
+from worldreps.world._cities import geonames
 from worldreps.world._regions import _continents
 
 QUICK = "steps=3 checkpoints=1 test_rows=6"

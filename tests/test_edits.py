@@ -12,7 +12,7 @@ from processes import ROOT, call, finish, start
 from worldreps._plumbing.text_tables import read_table
 from worldreps._runs.rehearsals import PARTS, rehearse
 
-MODEL, LOSS, OPTIMISERS = "model/__init__", "training/_loss", "training/_optimizers"
+MODEL, LOSS, OPTIMISERS = "model/_decoder", "training/_loss", "training/_optimizers"
 SILU, RELU = "F.silu(self.gate", "F.relu(self.gate"
 WEIGHTED, EQUAL = "weights = batch.weights[:, 1:]\n", "weights = (batch.weights[:, 1:] > 0).float()\n"
 PRELUDE = """
@@ -93,7 +93,7 @@ EDITS = {
     "loss": [(LOSS, WEIGHTED, EQUAL), (LOSS, 'reduction="none")', 'reduction="none", label_smoothing=1e-4)')],
     "batches": [("_runs/batches", "0.7 * config.steps", "0.8 * config.steps")],
     "optimiser": [(OPTIMISERS, "step % 10 == 0", "step % 20 == 0"), (OPTIMISERS, '"beta1": 0.9', '"beta1": 0.8')],
-    "loop": [("training/__init__", "] * share", "] * share * (1 + (step > 5000))")],
+    "loop": [("training/_loop", "] * share", "] * share * (1 + (step > 5000))")],
     "training": [(MODEL, "std=sd,", "std=sd / 2,"), ("analysis/_probes", "len(x)), 5)", "len(x)), 4)")],
 }
 

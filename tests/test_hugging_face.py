@@ -6,7 +6,7 @@ import torch
 from processes import ROOT
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from worldreps._runs.store import read_json
+from worldreps._runs.folders import read_json
 from worldreps.data import draw
 from worldreps.errors import InputError
 from worldreps.job import plan

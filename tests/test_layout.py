@@ -10,7 +10,7 @@ from importlib.util import resolve_name
 
 from processes import ROOT, call
 
-from worldreps._runs.behaviour import source_hash
+from worldreps._runs.edits import source_hash
 
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
@@ -67,12 +67,12 @@ def test_the_site_can_evaluate_every_signature():
 
 
 def test_building_the_site_does_not_count_as_an_edit():
-    code = "from worldreps._runs.behaviour import *; (PACKAGE / '_modidx.py').touch(); check_up_to_date(); print('on')"
+    code = "from worldreps._runs.edits import *; (PACKAGE / '_modidx.py').touch(); check_up_to_date(); print('on')"
     assert call(sys.executable, "-c", code).strip() == "on"
 
 
 def test_the_hash_of_the_source_follows_a_module_and_not_the_sites_index(tmp_path, monkeypatch):
-    monkeypatch.setattr("worldreps._runs.behaviour.PACKAGE", tmp_path)
+    monkeypatch.setattr("worldreps._runs.edits.PACKAGE", tmp_path)
     before = source_hash()
     (tmp_path / "_modidx.py").write_text("d = {}")
     assert source_hash() == before

@@ -10,7 +10,7 @@ import pytest
 from processes import BIN, ROOT, assert_they_end, finish, start, wait_for
 from test_training import arrays
 
-from worldreps._runs.store import is_complete
+from worldreps._runs.folders import is_complete
 from worldreps.job import plan
 from worldreps.pretraining import pretrain
 from worldreps.store import Run

@@ -14,7 +14,7 @@ from processes import BIN, ROOT, finish, run_cells, start
 
 from worldreps._plumbing.launch import find_notebook
 from worldreps._plumbing.text_tables import read_table
-from worldreps._runs.store import is_complete, is_shipped, start_afresh
+from worldreps._runs.folders import is_complete, is_shipped, start_afresh
 from worldreps._studies.pages import publish
 from worldreps._studies.registry import STUDIES, open_results
 from worldreps._studies.results import Results

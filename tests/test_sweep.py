@@ -16,7 +16,7 @@ from test_training import arrays
 
 from worldreps._plumbing.locks import locked
 from worldreps._plumbing.workers import Hardware, connect, default_workers, hardware, share
-from worldreps._runs.store import is_complete
+from worldreps._runs.folders import is_complete
 from worldreps._studies.registry import open_results
 from worldreps._studies.running import run_steps
 from worldreps._studies.steps import Step, step_for

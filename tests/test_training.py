@@ -12,7 +12,7 @@ import pytest
 import torch
 from processes import ROOT
 
-from worldreps._runs import store as _store
+from worldreps._runs import folders as _store
 from worldreps.config import BaseRecipe
 from worldreps.errors import InputError, TrainingDiverged
 from worldreps.job import plan

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['add_cities', 'scatter_cities', 'move_cities', 'remove_cities']
 
-# %% ../nbs/api/1_world/7_editing.ipynb #0a618e32
+# %% ../nbs/api/1_world/7_editing.ipynb #5a6ccd19
 from dataclasses import replace
 
 import numpy as np
@@ -14,8 +14,8 @@ from numpy.typing import ArrayLike
 
 from .errors import InputError
 from .world import Plane, World
+from .world._cities import on_grid
 from .world._grid import FRAME
-from .world._plane import on_grid
 from .world._regions import ATLANTIS
 
 # %% ../nbs/api/1_world/7_editing.ipynb #2359c565

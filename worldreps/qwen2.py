@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['to_qwen2', 'export']
 
-# %% ../nbs/api/9_appendix/14_qwen2.ipynb #08e337ed
+# %% ../nbs/api/9_appendix/14_qwen2.ipynb #a1499c6e
 import copy
 import json
 import re
@@ -17,7 +17,7 @@ import torch
 
 from ._plumbing.files import write_file, write_json
 from ._plumbing.text_tables import markdown
-from ._runs.store import writable
+from ._runs.folders import writable
 from .errors import InputError, check_extra
 from .model import EPSILON, Decoder
 from .store import Run

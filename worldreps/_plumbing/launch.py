@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['end_series', 'series', 'find_notebook', 'execute']
 
-# %% ../../nbs/api/9_appendix/12_launch.ipynb #89c03305
+# %% ../../nbs/api/9_appendix/12_launch.ipynb #cb9e380f
 import logging
 import os
 import sys
@@ -25,7 +25,7 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 
 from .files import shipped, write_file
-from .._runs.store import say
+from .._runs.folders import say
 from ..errors import InputError, RunFailed, TrainingDiverged
 
 # %% ../../nbs/api/9_appendix/12_launch.ipynb #9095cd89

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PARTS', 'rehearse', 'tag_of']
 
-# %% ../../nbs/api/9_appendix/10_rehearsals.ipynb #772a67a9
+# %% ../../nbs/api/9_appendix/10_rehearsals.ipynb #a1a22d03
 import io
 import tempfile
 import warnings
@@ -23,8 +23,8 @@ import torch
 from torch import Tensor, nn
 
 from .batches import Batches
-from .behaviour import short_hash
-from .store import Stored
+from .edits import short_hash
+from .folders import Stored
 from ..config import BaseRecipe
 from ..finetuning import finetune, plan_finetuning
 from ..job import plan

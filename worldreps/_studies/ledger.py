@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['COLUMNS', 'Trial', 'verdict', 'Claim', 'row', 'enter', 'update_ledger']
 
-# %% ../../nbs/api/7_studies/4_ledger.ipynb #d9716b25
+# %% ../../nbs/api/7_studies/4_ledger.ipynb #3ec288f7
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ import pandas as pd
 
 from .._plumbing.files import write_json
 from .._plumbing.text_tables import read_table, write_table
-from .._runs.store import commit
+from .._runs.folders import commit
 from .results import Results
 from ..errors import InputError
 from ..findings import FORMAT, published, read_about

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Section', 'Paper', 'read_papers', 'write_folder_page', 'publish']
 
-# %% ../../nbs/api/7_studies/7_pages.ipynb #087b1190
+# %% ../../nbs/api/7_studies/7_pages.ipynb #839aa7a7
 import os
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ from PIL import Image
 
 from .._plumbing.files import shipped, write_file
 from .._plumbing.text_tables import markdown, read_table
-from .._runs.store import say
+from .._runs.folders import say
 from .ledger import update_ledger
 from ..errors import counted
 from ..findings import best_folders, finished, read_about, seed_by_seed, stopped, verdict_in_words

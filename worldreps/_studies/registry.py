@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['STUDIES', 'parse_seeds', 'open_results', 'open_all']
 
-# %% ../../nbs/api/8_papers/8_registry.ipynb #64547d46
+# %% ../../nbs/api/8_papers/8_registry.ipynb #5c959c70
 from collections.abc import Iterable, Iterator, Mapping
 from importlib import import_module
 from itertools import islice
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from .._plumbing.parameters import as_flag
-from .._runs.store import check_seed, say, store_folder
+from .._runs.folders import check_seed, say, store_folder
 from .results import Results, StudyPlan
 from ..config import PREFIX, Settings, split_settings
 from ..errors import InputError, check_name

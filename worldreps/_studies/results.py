@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['StudyPlan', 'Results']
 
-# %% ../../nbs/api/7_studies/3_results.ipynb #ee601d73
+# %% ../../nbs/api/7_studies/3_results.ipynb #76f8ee04
 import shlex
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -20,8 +20,8 @@ import pandas as pd
 
 from .._plumbing.files import write_file
 from .._plumbing.text_tables import read_table, write_table
-from .._runs.behaviour import label_of, source_hash
-from .._runs.store import digest, say
+from .._runs.edits import label_of, source_hash
+from .._runs.folders import digest, say
 from .steps import Step
 from .tables import Table, no_runs
 from ..config import Settings

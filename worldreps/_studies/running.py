@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['run_steps']
 
-# %% ../../nbs/api/7_studies/8_running.ipynb #e3904403
+# %% ../../nbs/api/7_studies/8_running.ipynb #852afff4
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -19,7 +19,7 @@ from tqdm import tqdm
 from .._plumbing.launch import end_series, execute, find_notebook
 from .._plumbing.locks import every
 from .._plumbing.workers import connect, my_share
-from .._runs.store import is_complete, say, start_afresh, turn
+from .._runs.folders import is_complete, say, start_afresh, turn
 from .steps import Step, left_to_do
 from ..errors import InputError, RunFailed
 

@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['Step', 'step_for', 'left_to_do']
 
-# %% ../../nbs/api/7_studies/1_steps.ipynb #1808384c
+# %% ../../nbs/api/7_studies/1_steps.ipynb #36b2f64c
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from .._plumbing.user_code import pack
-from .._runs.job import BaseJob
-from .._runs.store import is_done, is_shipped
+from .._runs.base_job import BaseJob
+from .._runs.folders import is_done, is_shipped
 
 # %% ../../nbs/api/7_studies/1_steps.ipynb #a8748be2
 @dataclass(frozen=True, eq=False)

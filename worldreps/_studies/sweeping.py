@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['dry_run', 'draw', 'write_up', 'carry_through']
 
-# %% ../../nbs/api/7_studies/9_sweeping.ipynb #57f59eb0
+# %% ../../nbs/api/7_studies/9_sweeping.ipynb #f27ff3a7
 import tempfile
 import time
 from collections.abc import Callable, Mapping
@@ -15,8 +15,8 @@ from typing import Any
 
 from .._plumbing.launch import execute, find_notebook, series
 from .._plumbing.workers import asked_threads, default_workers, hardware, use_threads
-from .._runs.behaviour import check_up_to_date
-from .._runs.store import say, turn, writable
+from .._runs.edits import check_up_to_date
+from .._runs.folders import say, turn, writable
 from .ledger import enter
 from .pages import publish
 from .results import Results

@@ -6,7 +6,7 @@
 __all__ = ['Wanted', 'Rows', 'RUNS', 'Table', 'seed_and_role', 'of_each', 'of_groups', 'in_role', 'every_run', 'no_runs',
            'computed']
 
-# %% ../../nbs/api/7_studies/2_tables.ipynb #a2b4208e
+# %% ../../nbs/api/7_studies/2_tables.ipynb #f19b5e90
 from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
 from itertools import groupby
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from .._runs.store import making
+from .._runs.folders import making
 from .steps import Step
 
 # %% ../../nbs/api/7_studies/2_tables.ipynb #d7e2c80b

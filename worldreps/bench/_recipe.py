@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['measure_recipe']
 
-# %% ../../nbs/api/9_appendix/18_bench/03_recipe.ipynb #037aa836
+# %% ../../nbs/api/9_appendix/18_bench/03_recipe.ipynb #66e0ef8d
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import pandas as pd
 
 from .._plumbing.text_tables import markdown
 from .._plumbing.workers import default_workers
-from .._runs.store import store_folder
+from .._runs.folders import store_folder
 from .._studies.running import run_steps
 from .._studies.steps import step_for
 from ._tables import command, machine, save_page

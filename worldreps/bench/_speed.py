@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['measure_speed']
 
-# %% ../../nbs/api/9_appendix/18_bench/02_speed.ipynb #521861fa
+# %% ../../nbs/api/9_appendix/18_bench/02_speed.ipynb #4c394dec
 import copy
 import ctypes
 import platform
@@ -23,7 +23,7 @@ import torch
 from tqdm import tqdm
 
 from .._plumbing.text_tables import markdown
-from .._runs.store import provenance, say
+from .._runs.folders import provenance, say
 from ._baselines import grouped, qwen2_loss, trimmed
 from ._tables import command, machine, save_page
 from ..errors import InputError

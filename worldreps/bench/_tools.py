@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['measure_tools']
 
-# %% ../../nbs/api/9_appendix/18_bench/04_tools.ipynb #6aae7e2d
+# %% ../../nbs/api/9_appendix/18_bench/04_tools.ipynb #d2c1449d
 import json
 import subprocess
 import sys
@@ -19,7 +19,7 @@ from typing import Any
 import pandas as pd
 
 from .._plumbing.text_tables import markdown
-from .._runs.store import commit
+from .._runs.folders import commit
 from ._tables import command, machine, save_page
 from ..config import get_config
 from ..errors import RunFailed, check_extra

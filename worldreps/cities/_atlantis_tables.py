@@ -9,13 +9,13 @@ __all__ = ['per_run', 'RECIPES', 'VARIATIONS', 'FROM_THE_START', 'ISLANDS', 'SCA
            'USUAL_RECORDS', 'ISLAND_TABLES', 'VARIANT_RECORDS', 'usual_finetunes', 'run_record', 'transfer_rows',
            'placement_rows', 'placed_points']
 
-# %% ../../nbs/api/8_papers/1_cities/05_atlantis_tables.ipynb #93b5e1af
+# %% ../../nbs/api/8_papers/1_cities/05_atlantis_tables.ipynb #72557008
 from functools import partial
 
 import numpy as np
 import pandas as pd
 
-from .._runs.store import making
+from .._runs.folders import making
 from .._studies.steps import Step
 from .._studies.tables import Wanted, in_role, of_each
 from ..analysis import cka, outside_subspace, representations

@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['stacked_study']
 
-# %% ../../nbs/api/8_papers/1_cities/15_one_gpu.ipynb #8655e2ac
+# %% ../../nbs/api/8_papers/1_cities/15_one_gpu.ipynb #8d1edebf
 import shlex
 import time
 from itertools import combinations
 from pathlib import Path
 
 from .._runs.finetuning_job import plan_finetuning
+from .._runs.folders import writable
 from .._runs.stacking import check_stackable, finetune_together, pretrain_until
-from .._runs.store import writable
 from .._studies.ledger import enter
 from .._studies.registry import open_results
 from .._studies.results import StudyPlan

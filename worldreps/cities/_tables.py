@@ -8,7 +8,7 @@ __all__ = ['per_model', 'SCORES', 'MODELS', 'MIXED_SCORES', 'SHAPES', 'RECORDS',
            'label', 'models', 'tasks_and_seed', 'score_rows', 'curves_of', 'points_of', 'forming_points', 'cka_between',
            'convergence_of']
 
-# %% ../../nbs/api/8_papers/1_cities/02_tables.ipynb #1d4c4f74
+# %% ../../nbs/api/8_papers/1_cities/02_tables.ipynb #e7178f6e
 from collections.abc import Iterator
 from functools import partial
 from itertools import combinations
@@ -18,7 +18,7 @@ import numpy as np
 import pandas as pd
 
 from .. import analysis
-from .._runs.store import making
+from .._runs.folders import making
 from .._studies.steps import Step
 from .._studies.tables import Rows, Wanted, of_each, of_groups
 from ..analysis import MEASURES, cka, intrinsic_dimension, pca, probe, streams

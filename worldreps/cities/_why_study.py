@@ -6,7 +6,7 @@
 __all__ = ['NEW_TASKS', 'REAL', 'MIRRORED', 'COURSE', 'AFTER_COURSE', 'ELSEWHERE', 'NEW_TASK_TRANSFER', 'TABLES', 'PREDICTIONS',
            'CLAIMS', 'with_real_country', 'with_mirrored_island', 'manhattan', 'bearing', 'triangle', 'rough', 'steps']
 
-# %% ../../nbs/api/8_papers/1_cities/11_why_study.ipynb #bf4c24f9
+# %% ../../nbs/api/8_papers/1_cities/11_why_study.ipynb #89c06483
 from functools import partial
 from itertools import combinations
 from pathlib import Path
@@ -28,7 +28,7 @@ from ..editing import add_cities, move_cities
 from ..job import Job, plan
 from ..task import TASKS, define_task
 from ..world import ATLANTIS, World, add_atlantis
-from ..world._plane import geonames
+from ..world._cities import geonames
 
 # %% ../../nbs/api/8_papers/1_cities/11_why_study.ipynb #c3a52f98
 def with_real_country(world: World, cities: int, number: int) -> World:

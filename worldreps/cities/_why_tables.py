@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GRADIENTS', 'MECHANISMS']
 
-# %% ../../nbs/api/8_papers/1_cities/07_why_tables.ipynb #cadf640d
+# %% ../../nbs/api/8_papers/1_cities/07_why_tables.ipynb #34d4aace
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
@@ -21,7 +21,7 @@ from ..data import Questions, draw
 from ..store import Run
 from ..task import TASKS, Task
 from ..world import ATLANTIS, World, add_atlantis
-from ..world._base import free_ids
+from ..world._world import free_ids
 
 # %% ../../nbs/api/8_papers/1_cities/07_why_tables.ipynb #c9fff6f1
 def _new_city_first(world: World, task: Task, n: int, seed: int = 0) -> Questions:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fastest_loss']
 
-# %% ../../nbs/api/9_appendix/19_recurrence.ipynb #78d01f06
+# %% ../../nbs/api/9_appendix/19_recurrence.ipynb #bd97f0b7
 import ctypes
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runs.behaviour import edits_to
+from .._runs.edits import edits_to
 from .config import Config
 from .world import Trials
 from ..model._kernels import build, call

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['schedule', 'loss', 'to_batch', 'accuracy', 'fastest_loss', 'batches', 'Lesson']
 
-# %% ../../nbs/api/8_papers/2_symbolic/04_learning.ipynb #94df849b
+# %% ../../nbs/api/8_papers/2_symbolic/04_learning.ipynb #7bc1a7b7
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from functools import partial
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .._runs.behaviour import edits_to
+from .._runs.edits import edits_to
 from ..config import BaseRecipe
 from ..model._blocks import Attention
 from ..model._fused import Layers, compile_for, fused_loss

@@ -6,7 +6,7 @@
 __all__ = ['COUNTS', 'SCRATCH', 'SCORES', 'LESSONS', 'PROBES', 'LENGTHS', 'model_steps', 'within_size', 'sizes_for', 'targets_of',
            'implied', 'who', 'is_nested']
 
-# %% ../../nbs/api/8_papers/2_symbolic/06_tables.ipynb #f5c0ba72
+# %% ../../nbs/api/8_papers/2_symbolic/06_tables.ipynb #2ff850ad
 from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import groupby, product
@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 from sklearn.metrics import r2_score
 
-from .._runs.store import Stored
+from .._runs.folders import Stored
 from .._studies.steps import Step, step_for
 from .._studies.tables import Rows, of_each, of_groups
 from ..analysis import probe

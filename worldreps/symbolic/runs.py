@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SymbolicJob', 'FewShotJob', 'get_world', 'plan', 'plan_lessons', 'SymbolicRun', 'pretrain', 'few_shot']
 
-# %% ../../nbs/api/8_papers/2_symbolic/05_runs.ipynb #f09aef0e
+# %% ../../nbs/api/8_papers/2_symbolic/05_runs.ipynb #3be311dc
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,9 +18,9 @@ import numpy as np
 import pandas as pd
 import torch
 
-from .._runs.behaviour import training_parts
-from .._runs.job import BaseJob, Spec, carry_out
-from .._runs.store import Stored, check_seed, seed_from
+from .._runs.base_job import BaseJob, Spec, carry_out
+from .._runs.edits import training_parts
+from .._runs.folders import Stored, check_seed, seed_from
 from .._runs.trainer import Trainer
 from ..config import PREFIX, Settings, departures, transformer_size
 from ..errors import InputError, check_name

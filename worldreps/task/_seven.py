@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['TRUTH', 'TASKS']
 
-# %% ../../nbs/api/2_task/2_seven.ipynb #38417143
+# %% ../../nbs/api/2_task/2_seven.ipynb #abadb332
 import numpy as np
 
-from ._base import Task
+from ._task import Task
 
 # %% ../../nbs/api/2_task/2_seven.ipynb #a3abc41b
 def _dot(u: np.ndarray, v: np.ndarray) -> np.ndarray:

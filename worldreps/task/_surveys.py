@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Rule', 'SURVEYS', 'Survey']
 
-# %% ../../nbs/api/2_task/3_surveys.ipynb #8333e371
+# %% ../../nbs/api/2_task/3_surveys.ipynb #612f80d1
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError
-from ._base import Task
 from ._seven import TRUTH
+from ._task import Task
 from ..world import World
 
 # %% ../../nbs/api/2_task/3_surveys.ipynb #588320c8
