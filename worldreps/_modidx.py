@@ -875,6 +875,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                   'worldreps.config.Config._fits_together': ( 'api/4_training/config.html#config._fits_together',
                                                                               'worldreps/config.py'),
                                   'worldreps.config.Recipe': ('api/4_training/config.html#recipe', 'worldreps/config.py'),
+                                  'worldreps.config._memory_limit': ('api/4_training/config.html#_memory_limit', 'worldreps/config.py'),
                                   'worldreps.config.both': ('api/4_training/config.html#both', 'worldreps/config.py'),
                                   'worldreps.config.check_heads': ('api/4_training/config.html#check_heads', 'worldreps/config.py'),
                                   'worldreps.config.departures': ('api/4_training/config.html#departures', 'worldreps/config.py'),

@@ -6,15 +6,17 @@
 __all__ = ['HARDWARE', 'PRESETS', 'Settings', 'check_heads', 'BaseRecipe', 'transformer_size', 'Recipe', 'Config',
            'parse_settings', 'with_changes', 'get_config']
 
-# %% ../nbs/api/4_training/1_config.ipynb #02dda8b3
+# %% ../nbs/api/4_training/1_config.ipynb #542b310d
 from collections.abc import Container, Iterable, Mapping
+from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
+import psutil
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from .errors import InputError, check_name
 
-# %% ../nbs/api/4_training/1_config.ipynb #209fa13c
+# %% ../nbs/api/4_training/1_config.ipynb #d89cb55c
 HARDWARE = {"device", "tree", "compile"}  # these change the speed, and the result only by rounding
 _OPTIONAL = {"prompt_from", "island", "read_under", "from_step"}  # at their defaults, not part of a run's name
 _OPTIONAL |= {"positions", "norm", "feed_forward", "drawn_together", "third_lr"}
@@ -25,6 +27,13 @@ def check_heads(width: int, heads: int) -> None:
         raise ValueError(f"width={width} must be a multiple of heads={heads}")
 
 
+def _memory_limit() -> int:
+    """The machine's bytes of memory, or a container's share of them."""
+    files = [Path("/sys/fs/cgroup", name) for name in ("memory.max", "memory/memory.limit_in_bytes")]
+    limits = [file.read_text().strip() for file in files if file.exists()]
+    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit != "max")])
+
+
 class BaseRecipe(BaseModel):
     """How to train a model of any world."""
 
@@ -32,7 +41,7 @@ class BaseRecipe(BaseModel):
 
     steps: int = Field(328_125, ge=1, le=10**8, description="optimiser steps")
     batch: int = Field(128, ge=1, le=65_536, description="rows a step")
-    optimizer: Literal["adamw", "muon", "soap"] = Field("adamw", description="of the blocks' matrices")
+    optimizer: Literal["adamw", "muon", "soap"] = Field("adamw", description="of the hidden matrices")
     lr: float = Field(3e-4, gt=0, description="the peak learning rate")
     embedding_lr: float = Field(1.0, ge=0, description="the embedding's rate, as a multiple of lr")
     momentum: float = Field(0.95, ge=0, lt=1, description="of SOAP and Muon")
@@ -60,15 +69,12 @@ class BaseRecipe(BaseModel):
         """Refuse a model of at least so many weights, and activations a row, if this machine cannot train it."""
         copies = {"adamw": 4, "muon": 4, "soap": 8}[self.optimizer]  # with the gradients and the optimiser's state
         needed = 4 * (weights if self.device == "cuda" else copies * weights + self.batch * activations)
-        if needed > 1e9:
-            from distributed.system import MEMORY_LIMIT  # which knows a container's limit, and is slow to import
-
-            if needed > MEMORY_LIMIT:
-                raise InputError(
-                    f"Training {weights:,} weights on batches of {self.batch:,} needs at least {needed / 1e9:,.0f} GB "
-                    f"of memory, and this machine has {MEMORY_LIMIT / 1e9:,.0f}. Use a smaller width, fewer layers or "
-                    "a smaller batch, or device=cuda for a GPU that is large enough."
-                )
+        if needed > (limit := _memory_limit()):
+            raise InputError(
+                f"Training {weights:,} weights on batches of {self.batch:,} needs at least {needed / 1e9:,.0f} GB "
+                f"of memory, and this machine has {limit / 1e9:,.0f}. Use a smaller width, fewer layers or "
+                "a smaller batch, or device=cuda for a GPU that is large enough."
+            )
 
 # %% ../nbs/api/4_training/1_config.ipynb #6d616c7e
 def transformer_size(layers: int, width: int, mlp: int, tokens: int) -> tuple[int, int]:
