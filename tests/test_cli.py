@@ -102,6 +102,14 @@ def hostile(tmp_path):
         ("stack --minutes 0", "--minutes 0"),
         ("draw nowhere", "holds no results"),
         ("bench --tools --recipe", "a benchmark of its own"),
+        ("bench --preset smoke --preset=paper", "--preset was given more than once"),
+        ("run --tasks angle --tasks area", "Give it once, with commas"),
+        ("sweep pretraining --seeds 0 --seeds 1", "--seeds was given more than once"),
+        ("export laptop model --step 0 --step 700", "--step was given more than once"),
+        ("run --set steps=3 lr=1 --set steps=4", "steps is set to both 3 and 4"),
+        ("stack --set finetune.lr=1 finetune.lr=2", "finetune.lr is set to both 1 and 2"),
+        ("run --force --force --set steps=0 steps=0", "Impossible steps=0"),
+        ("run --nonsense", "No such option"),
         ("bench --set stepz=1", "Did you mean 'steps'"),
         ("bench --recipe --preset big", "Unknown preset"),
         pytest.param(
@@ -116,6 +124,13 @@ def test_bad_input_is_refused_before_any_training(cli, tmp_path, line, cause):
     status, out, err = cli(line)
     assert status == 2 and cause in err and "Traceback" not in err and not out
     assert not list(tmp_path.rglob("run.json"))
+
+
+def test_a_field_that_is_varied_twice_keeps_all_its_values(cli, monkeypatch):
+    asked = {}
+    monkeypatch.setattr("worldreps.study.sweep", lambda *given, **options: asked.update(options))
+    assert cli("sweep mine --tasks angle --tasks area --vary layers=1,2 --vary lr=1 --vary layers=3")[0] == 0
+    assert asked["vary"] == {"layers": ["1", "2", "3"], "lr": ["1"]} and asked["tasks"] == ["angle", "area"]
 
 
 def test_samples_agree_with_the_printed_world(cli):

@@ -12,7 +12,6 @@ from torch.nn import functional as F
 
 from worldreps import model
 from worldreps.analysis import representations
-from worldreps.bench._baselines import qwen2_loss
 from worldreps.errors import InputError
 from worldreps.job import plan
 from worldreps.model import Architecture, Decoder, _kernels
@@ -204,7 +203,8 @@ def test_every_site_can_be_edited():
 
 def test_weighted_loss_equals_qwen2s():
     decoder, batch = worn(Decoder(TINY)), Batch(TOKENS, TOKENS % 3 / 2)
-    assert abs(plain_loss(decoder, batch) - qwen2_loss(to_qwen2(decoder), batch)) < 1e-5
+    surprise = F.cross_entropy(to_qwen2(decoder)(TOKENS).logits[:, :-1].mT, TOKENS[:, 1:], reduction="none")
+    assert abs(plain_loss(decoder, batch) - (surprise * batch.weights[:, 1:]).sum() / batch.weights[:, 1:].sum()) < 1e-5
 
 
 def test_an_edit_acts_at_every_step_of_generation_unless_it_is_kept_to_the_prompt():

@@ -24,7 +24,9 @@ from worldreps.store import Run
 from worldreps.task import TASKS
 
 COMMAND = BIN / "worldreps"
-RUN = sorted([*ROOT.glob("nbs/experiments/*.ipynb"), *ROOT.glob("nbs/figures/[0-9]*/*.ipynb")])
+RUN = sorted(
+    path for name in ("experiments", "benchmarks", "figures/[0-9]*") for path in ROOT.glob(f"nbs/{name}/*.ipynb")
+)
 PEAK = """
 import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True)
@@ -45,6 +47,11 @@ def test_a_run_stored_in_format_1_opens_whole():
 def test_help_imports_nothing_heavy():
     code = "import sys, worldreps._cli; print(*{'torch', 'numpy', 'pandas', 'papermill'} & sys.modules.keys())"
     assert call(sys.executable, "-c", code).strip() == ""
+
+
+def test_python_m_is_the_command():
+    status, _, err = finish(start(sys.executable, "-m", "worldreps", "sample", "angle", "-n", "1", "-n", "2", cwd=ROOT))
+    assert status == 2 and err == "Error: -n was given more than once. Give it once.\n"
 
 
 def test_notebooks_hold_no_widget_state_and_those_that_papermill_runs_keep_their_parameters():
@@ -122,6 +129,7 @@ def test_a_clean_install_runs_and_sweeps_outside_the_checkout_with_no_compiler(c
     assert from_wheel < set(call(*listing).splitlines())  # so what follows holds of both
     assert "probe R²" in call(tools / "python", "-c", "from worldreps.pretrained import load; print(load())", **bare)
 
+    assert "  worldreps/_shipped/nbs/benchmarks/speed.ipynb" in from_wheel
     call("worldreps", "run", "--preset", "smoke", "--set", "device=cpu", **bare)
     (folder,) = tmp_path.glob("runs/smoke-*")
     assert Run(folder).record["attempts"][0]["path"] == "tree" and (folder / "report.html").exists()
@@ -137,7 +145,7 @@ def test_a_clean_install_runs_and_sweeps_outside_the_checkout_with_no_compiler(c
 def test_the_tools_benchmark_writes_its_tables(tmp_path):
     page = call(COMMAND, "bench", "--tools", "--preset", "smoke", "--reports", tmp_path)
     table = pd.read_csv(tmp_path / "tools.csv")
-    assert set(table.part) == {"commands", "first", "again"} and all(f"| {what} |" in page for what in table.what)
+    assert set(table.part) == {"commands", "training", "first", "again"} and all(what in page for what in table.what)
 
 
 @pytest.mark.full
@@ -153,8 +161,8 @@ def test_the_speed_benchmark_writes_its_tables(tmp_path):
 def test_the_recipe_benchmark_writes_its_tables(tmp_path):
     page = call(COMMAND, "bench", "--recipe", "--preset", "smoke", "--reports", tmp_path)
     table = pd.read_csv(tmp_path / "recipe.csv")
-    assert set(table.part) == {"race", "recipe", "ablation", "demo"} and table.probe_r2.notna().all()
-    assert "did not reach a map" in page
+    assert set(table.part) == {"recipe", "ablation", "demo"} and table.probe_r2.notna().all()
+    assert all(f"| {label} |" in page for label in table.label[table.part == "ablation"])
 
 
 @pytest.mark.full

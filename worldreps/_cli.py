@@ -6,22 +6,36 @@
 __all__ = ['app', 'Preset', 'WorldFile', 'Columns', 'Changes', 'Runs', 'run', 'sweep', 'stack', 'draw', 'world', 'sample',
            'show_runs', 'export', 'bench', 'main']
 
-# %% ../nbs/api/9_appendix/17_cli.ipynb #64ce44b1
+# %% ../nbs/api/9_appendix/17_cli.ipynb #a4930871
 import atexit
 import gc
 import io
 import os
 import sys
+import tempfile
 import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-from .errors import InputError, RunFailed, counted
+from .errors import InputError, RunFailed, check_extra, counted
 
-# %% ../nbs/api/9_appendix/17_cli.ipynb #561b209d
+# %% ../nbs/api/9_appendix/17_cli.ipynb #036c794a
+class _Commands(TyperGroup):
+    def resolve_command(self, context: Any, words: list[str]) -> Any:
+        name, command, rest = super().resolve_command(context, words)
+        given = command.make_parser(command.context_class(command)).parse_args(list(rest))[2] if command else []
+        for option in given:
+            if given.count(option) > 1 and not (option.multiple or getattr(option, "is_flag", False)):
+                commas = ", with commas between its values" * ("," in (option.metavar or ""))
+                raise InputError(f"{option.opts[0]} was given more than once. Give it once{commas}.")
+        return name, command, rest
+
+# %% ../nbs/api/9_appendix/17_cli.ipynb #ca18ca6c
 app = typer.Typer(
+    cls=_Commands,
     help="Train small networks on questions about a world, and look for that world inside them.",
     add_completion=False,
     no_args_is_help=True,
@@ -55,7 +69,22 @@ def _settings(
 ) -> list[str]:
     if context.args and not changes:
         raise InputError(f"Unexpected argument {context.args[0]!r}. {hint}")
-    return [*(changes or []), *context.args]
+    settings, seen = [*(changes or []), *context.args], dict[str, str]()
+    for name, _, value in (map(str.strip, setting.partition("=")) for setting in settings):
+        if seen.setdefault(name, value) != value:
+            raise InputError(
+                f"{name} is set to both {seen[name]} and {value}. Keep one, or compare them with sweep --vary."
+            )
+    return settings
+
+
+def _grid(vary: list[str] | None) -> dict[str, list[str]]:
+    """The values to try for each field. Those of a field that is named twice are merged."""
+    grid: dict[str, list[str]] = {}
+    for name, _, values in (each.partition("=") for each in vary or ()):
+        known = grid.setdefault(name.strip(), [])
+        known += [value for value in values.split(",") if values and value not in known]
+    return grid
 
 # %% ../nbs/api/9_appendix/17_cli.ipynb #d71d22bc
 def _train(job: Any, runs: Path | None, force: bool, **more: str) -> bool:
@@ -126,7 +155,7 @@ def run(
             say(f"{preset} was made for {usual:,} cities, and this world has {len(job.world):,}. Try more steps{demo}.")
     print(f"Run:    {folder}\nReport: {out / 'report.html'}")
 
-# %% ../nbs/api/9_appendix/17_cli.ipynb #ae675374
+# %% ../nbs/api/9_appendix/17_cli.ipynb #04933fd3
 @app.command(context_settings=_MORE)
 def sweep(
     context: typer.Context,
@@ -155,10 +184,9 @@ def sweep(
     from worldreps import study as studies
 
     settings = _settings(changes, context, "Name one study, and write seeds as --seeds 0,1,2.")
-    grid = {name: values.split(",") if values else [] for name, _, values in (v.partition("=") for v in vary or ())}
     where: dict[str, Any] = dict(workers=workers, scheduler=scheduler, runs=runs, reports=reports)
     how: dict[str, Any] = dict(dry_run=dry_run, force=force, redraw=redraw, pdf=pdf)
-    studies.sweep(study, preset, seeds, settings, tasks=tasks or (), vary=grid, **where, **how)
+    studies.sweep(study, preset, seeds, settings, tasks=tasks or (), vary=_grid(vary), **where, **how)
 
 # %% ../nbs/api/9_appendix/17_cli.ipynb #dd6934ff
 @app.command(context_settings=_MORE)
@@ -260,11 +288,11 @@ def export(
 
     print(f"Model: {qwen2.export(load(run, runs), folder, step)}")
 
-# %% ../nbs/api/9_appendix/17_cli.ipynb #b6687950
+# %% ../nbs/api/9_appendix/17_cli.ipynb #800ccd2d
 @app.command(context_settings=_MORE)
 def bench(
     context: typer.Context,
-    recipe: Annotated[bool, typer.Option("--recipe", help="Measure learning instead: an hour or two.")] = False,
+    recipe: Annotated[bool, typer.Option("--recipe", help="Measure learning instead: an hour or so.")] = False,
     tools: Annotated[bool, typer.Option("--tools", help="Measure --help, large worlds and the explorer.")] = False,
     preset: Annotated[str | None, typer.Option(metavar="P", help="[default: paper, or laptop with --recipe]")] = None,
     changes: Changes = None,
@@ -272,23 +300,30 @@ def bench(
     reports: Annotated[Path | None, typer.Option(metavar="DIR", help="Also save the tables here.")] = None,
 ) -> None:
     """Measure training speed against transformers' Qwen2."""
-    from worldreps._runs.folders import writable
+    from worldreps._plumbing.launch import execute, find_notebook
+    from worldreps._runs.folders import store_folder, writable
+    from worldreps.config import get_config
 
-    settings, folder = _settings(changes, context), writable(reports, "reports") if reports else None
+    settings, store = _settings(changes, context), store_folder(runs)
     if tools and (recipe or settings):
         raise InputError("--tools is a benchmark of its own, and has no settings. Leave out --recipe and --set.")
+    given: dict[str, Any]
     if tools:
-        from worldreps.bench._tools import measure_tools
-
-        print(measure_tools(preset or "demo", folder))
+        check_extra("bench", "ipywidgets", "anywidget")
+        name, given = "tools", {"preset": preset or "demo"}
     elif recipe:
-        from worldreps.bench._recipe import measure_recipe
-
-        print(measure_recipe(preset or "laptop", settings, runs, folder))
+        name, given = "recipe", {"preset": preset or "laptop", "settings": settings, "runs": str(store)}
     else:
-        from worldreps.bench._speed import measure_speed
-
-        print(measure_speed(preset or "paper", settings, folder))
+        check_extra("bench", "transformers")
+        name, given = "speed", {"preset": preset or "paper", "settings": settings}
+    get_config(given["preset"], settings)  # refuses a mistake before a kernel starts
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, kept = (
+            writable(reports or scratch, "reports"),
+            writable(store / ".benchmarks", "runs") / f"{name}.ipynb",
+        )
+        execute(find_notebook(f"benchmarks/{name}"), given | {"reports": str(folder)}, kept, _threads())
+        print((folder / f"{name}.md").read_text("utf-8"))
 
 # %% ../nbs/api/9_appendix/17_cli.ipynb #170712e7
 def main() -> None:

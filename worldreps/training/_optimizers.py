@@ -119,7 +119,7 @@ class AdamW(Optimizer):
             torch._foreach_add_(steps, torch.ones((), device=steps[0].device), alpha=1)
             torch._fused_adamw_(weights, gradients, means, squares, [], steps, **rest)
 
-# %% ../../nbs/api/4_training/3_optimizers.ipynb #6fc236aa
+# %% ../../nbs/api/4_training/3_optimizers.ipynb #945fa41a
 def is_stack(model: nn.Module) -> bool:
     """Whether each weight's first axis runs over separate models."""
     losses = dict(model.named_buffers(recurse=False)).get("members")
@@ -129,7 +129,7 @@ def is_stack(model: nn.Module) -> bool:
 
 
 def _embeddings_and_hidden(model: nn.Module) -> tuple[set[Tensor], set[Tensor]]:
-    named = dict(model.named_parameters())
+    named: dict[str, Tensor] = dict(model.named_parameters())
     embeddings = {weight for name, weight in named.items() if name.startswith("embedding.")}
     if hidden := {weight for name, weight in named.items() if name.startswith("blocks.")}:
         return embeddings, hidden
