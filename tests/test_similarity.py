@@ -4,6 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import scipy.linalg
 import scipy.spatial
 import scipy.stats
 import torch
@@ -32,6 +33,7 @@ from worldreps.analysis import (
     procrustes,
     rbf_cka,
     rsa,
+    svcca,
 )
 from worldreps.errors import InputError
 from worldreps.model import Architecture, Decoder
@@ -90,6 +92,18 @@ def test_procrustes_equals_scipy(pair):
 def test_mutual_knn_equals_scikit_learn(pair, k):
     first, second = (kneighbors_graph(x, k) for x in pair)
     assert mutual_knn(*pair, k) == pytest.approx(first.multiply(second).sum() / first.sum())
+
+
+@few
+@given(st.integers(2, 12), st.integers(2, 12), st.integers(0, 10**6), st.sampled_from([0.8, 0.99]))
+def test_svcca_is_the_mean_cosine_of_scipys_angles_between_scikit_learns_components(d, e, seed, variance):
+    pair = related(60, d, e, seed)
+    kept = [PCA(variance, svd_solver="full").fit_transform(x) for x in pair]
+    assert svcca(*pair, variance) == pytest.approx(np.cos(scipy.linalg.subspace_angles(*kept)).mean(), abs=1e-7)
+
+
+def test_svcca_of_wide_noise_is_not_one():
+    assert svcca(*np.random.default_rng(0).normal(size=(2, 40, 200))) < 0.7
 
 
 def test_tied_neighbours_do_not_agree_merely_by_their_order():

@@ -6,7 +6,7 @@
 __all__ = ['probe_sites', 'intrinsic_dimension', 'breadth', 'effective_rank', 'answer_gradients', 'subspace_of',
            'outside_subspace']
 
-# %% ../../nbs/api/5_analysis/3_inspection.ipynb #3d737bff
+# %% ../../nbs/api/5_analysis/3_inspection.ipynb #5292077e
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -14,28 +14,43 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from ._probes import as_array, as_matrix, check_same_rows, probe, standardised
+from ._activations import layer_sites, stacked
+from ._probes import as_array, as_matrix, check_same_rows, copies_in, joined, probe, standardised
 from ..errors import InputError
 
 if TYPE_CHECKING:
-    from worldreps.model import Decoder
+    from worldreps.model import Tapped
 
-# %% ../../nbs/api/5_analysis/3_inspection.ipynb #8a24179b
+# %% ../../nbs/api/5_analysis/3_inspection.ipynb #cdf582ae
+def _by_site(activations: ArrayLike, items: int) -> tuple[np.ndarray, str]:
+    """Activations as (layers or heads, items, positions, width), and which of the two comes first."""
+    x = as_array(activations)
+    if x.ndim == 3 and len(x) == items:
+        return x[None], "layer"
+    if x.ndim == 4 and x.shape[1] == items:
+        return x, "layer"
+    if x.ndim == 4 and len(x) == items:
+        return x.swapaxes(0, 1), "head"
+    raise InputError(
+        f"activations must have the shape (layers, items, positions, width) with {items} items, not {x.shape}."
+    )
+
+# %% ../../nbs/api/5_analysis/3_inspection.ipynb #09068865
 def probe_sites(
     activations: ArrayLike, targets: ArrayLike, groups: ArrayLike | None = None, seed: int = 0
 ) -> pd.DataFrame:
-    """Held-out R² for activations of shape (layers, items, positions, width), such as `streams` returns."""
-    x = as_array(activations)
-    if x.ndim != 4:
-        raise InputError(f"activations must have the shape (layers, items, positions, width), not {x.shape}.")
-    shuffled, rows = np.random.default_rng(seed).permutation(as_matrix(targets, "targets", 10)), []
+    """Held-out R² at each layer and position of what `streams` returns, or at each position of one cached activation."""
+    y, rows = as_matrix(targets, "targets", 10), []
+    (x, first), shuffled = _by_site(activations, len(y)), np.random.default_rng(seed).permutation(y)
+    if groups is not None and joined(np.arange(len(y)), groups).max() < 4:
+        raise InputError("Holding out whole groups needs at least five of them.")
     for layer, position in np.ndindex(x.shape[0], x.shape[2]):
-        features = x[layer, :, position]
-        if not (features == features[0]).all():
-            scores = [probe(features, y, seed).r2 for y in (targets, shuffled)]
-            elsewhere = np.nan if groups is None else probe(features, targets, seed, groups).r2
-            rows.append([layer, position, *scores, elsewhere])
-    return pd.DataFrame(rows, columns=["layer", "position", "r2", "r2_shuffled", "r2_new_groups"])
+        features = x[layer, :, position].astype(np.float64)
+        if not np.isfinite(features).all() or (copies := copies_in(features)).max() >= 4:
+            scores = [probe(features, each, seed).r2 for each in (y, shuffled)]
+            apart = groups is not None and joined(copies, groups).max() >= 4
+            rows.append([layer, position, *scores, probe(features, y, seed, groups).r2 if apart else np.nan])
+    return pd.DataFrame(rows, columns=[first, "position", "r2", "r2_shuffled", "r2_new_groups"])
 
 # %% ../../nbs/api/5_analysis/3_inspection.ipynb #847238a8
 def _nearest(x: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
@@ -74,8 +89,8 @@ def effective_rank(features: ArrayLike) -> float:
     lengths = np.linalg.svd(standardised(as_matrix(features, "features", 2))[0], compute_uv=False)
     return float(lengths.sum() ** 2 / np.square(lengths).sum())
 
-# %% ../../nbs/api/5_analysis/3_inspection.ipynb #5dd9bb6a
-def answer_gradients(model: "Decoder", prompts: np.ndarray, answers: np.ndarray) -> np.ndarray:
+# %% ../../nbs/api/5_analysis/3_inspection.ipynb #d9ca2302
+def answer_gradients(model: "Tapped", prompts: np.ndarray, answers: np.ndarray) -> np.ndarray:
     """The gradient of each row's summed answer loss at the residual stream: (layers + 1, rows, positions, width).
 
     `prompts` and `answers` are tokens, from the tokenizer's methods of those names. The positions are the prompt's and
@@ -86,8 +101,8 @@ def answer_gradients(model: "Decoder", prompts: np.ndarray, answers: np.ndarray)
     from worldreps.tokens import PAD
 
     seen: dict[str, torch.Tensor] = {}
-    sites = [f"resid.{layer}" for layer in range(model.shape.layers + 1)]
-    tokens = torch.as_tensor(np.hstack([prompts, answers]), device=model.head.weight.device)
+    sites = layer_sites(model)
+    tokens = torch.as_tensor(np.hstack([prompts, answers]), device=next(model.parameters()).device)
 
     def keep(site: str, stream: torch.Tensor) -> torch.Tensor:
         return seen.setdefault(site, stream.requires_grad_())
@@ -96,7 +111,7 @@ def answer_gradients(model: "Decoder", prompts: np.ndarray, answers: np.ndarray)
         logits = model(tokens[:, :-1], {site: partial(keep, site) for site in sites})[:, prompts.shape[1] - 1 :]
         targets = tokens[:, prompts.shape[1] :]
         loss = torch.nn.functional.cross_entropy(logits.mT, targets, ignore_index=PAD, reduction="sum")
-        return as_array(torch.stack(torch.autograd.grad(loss, [seen[site] for site in sites])))
+        return stacked([as_array(each) for each in torch.autograd.grad(loss, [seen[site] for site in sites])])
 
 # %% ../../nbs/api/5_analysis/3_inspection.ipynb #1b8f512d
 def subspace_of(features: ArrayLike, variance: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
