@@ -1,7 +1,9 @@
 """A user's own tasks and studies: their identity, their mistakes, and their way to a worker."""
 
+import pickle
 import runpy
 import sys
+from dataclasses import replace
 
 import nbformat
 import numpy as np
@@ -10,15 +12,17 @@ import pytest
 from processes import BIN, call
 from sklearn.metrics.pairwise import haversine_distances
 
-from worldreps._plumbing.user_code import pack
+from worldreps._plumbing.listing import listing
+from worldreps._plumbing.user_code import find, pack, snapshot
+from worldreps.data import draw
 from worldreps.errors import InputError
 from worldreps.finetuning import finetune, plan_finetuning
 from worldreps.job import plan
 from worldreps.pretraining import ask, pretrain
 from worldreps.store import Run
 from worldreps.study import Study, sweep
-from worldreps.task import define_task, get_task
-from worldreps.world import real_world
+from worldreps.task import TASKS, define_task, get_task
+from worldreps.world import World, entities, real_world
 
 HELPER = """
 import numpy as np
@@ -139,6 +143,11 @@ def test_a_notebook_names_the_same_run_as_a_script_and_runs_no_further_than_the_
         ({"worst": 9}, lambda p: 1, "one answer for each"),
         ({"worst": 9}, lambda p: p[:, 2], "IndexError"),
         ({"worst": 9}, lambda p: np.random.default_rng().integers(0, 9, len(p)), "two answers to one question"),
+        ({"worst": 9}, lambda p: 9 * abs(p[:, 0, 0]) / abs(p).max(), "other questions are in the batch"),
+        ({"labels": ["A", "B"]}, lambda p: p[:, 0, 0] > p[:, 0, 0].mean(), "other questions are in the batch"),
+        ({"labels": ["A", "B"]}, lambda p: p[:, 0, 0] > 5000, "answered A to each"),
+        ({"labels": ["A", "B"], "balanced": True}, lambda p: p[:, 0, 0] > 5000, "never gives that answer"),
+        ({"worst": 9}, lambda p: abs(p[:, 0, 0]) / 5000, "answered 0 to each"),
         ({}, len, "either `worst`"),
         ({"labels": ["=1+1", "B"]}, len, "cannot be a task's name or label"),
         ({"worst": 9, "name": "../up"}, len, "cannot be a task's name or label"),
@@ -203,3 +212,204 @@ def test_a_plain_script_sweeps_its_own_study_and_does_so_once(saved, coarse, tmp
     saved(HELPER + TASK + "from worldreps.study import sweep\nprint('begun')\nprint(len(sweep(globe)), 'models')")
     out = call(sys.executable, "mine.py", cwd=tmp_path)
     assert out.count("begun") == 1 and out.endswith("2 models\n")
+
+
+READERS = {
+    "a global": ("K = 3", "K", "K = 5"),
+    "a list": ("K = [3]", "K[0]", "K[0] = 5"),
+    "an array": ("K = np.array([3])", "K[0]", "K[0] = 5"),
+    "a closure": ("def make():\n k = [3]\n return k, lambda: k[0]\nk, get = make()", "get()", "k[0] = 5"),
+    "a class": ("class K:\n k = 3", "K.k", "K.k = 5"),
+    "a method": ("class K:\n def __neg__(self): return 3\nk = K()", "-k", "K.__neg__ = lambda self: 5"),
+    "a bound method": ("K = {0: 3}\nget = K.get", "get(0)", "K[0] = 5"),
+    "a vectorised helper": ("K = 3\nf = np.vectorize(lambda _: K)", "f(0)", "K = 5"),
+    "an attribute": ("def f(): return f.k\nf.k = 3", "f()", "f.k = 5"),
+    "a cached helper": (
+        "import functools\nK = 3\n@functools.cache\ndef f(n): return f(n - 1) if n else K",
+        "f(2)",
+        "K = 5",
+    ),
+    "a module": ("import my_constants", "my_constants.K", "my_constants.K = 5"),
+    "a module's function": ("import my_constants", "my_constants.get()", "my_constants.K = 5"),
+    "a whole module": ("import my_constants", "getattr(my_constants, 'K')", "my_constants.K = 5"),
+    "another task": ("K = 3\nother = define_task(1, 9, name='a')(lambda p: K)", "other.rule(0)", "K = 5"),
+}
+
+
+def defined(setup, value, scope=None):
+    """The namespace of a task `mine`, which adds `value` to 0 or 1."""
+    scope = {"__name__": "mine", "np": np, "define_task": define_task} | (scope or {})
+    exec(f"{setup}\n@define_task(cities=1, worst=99)\ndef mine(p): return (p[:, 0, 0] > 0) + {value}", scope)
+    return scope
+
+
+@pytest.mark.parametrize(("setup", "value", "edit"), READERS.values(), ids=READERS)
+def test_a_job_trains_on_its_rule_as_it_was_planned(setup, value, edit, tmp_path, monkeypatch):
+    (tmp_path / "my_constants.py").write_text("K = 3\ndef get(): return K")
+    monkeypatch.syspath_prepend(tmp_path)
+    scope = defined(setup, value)
+    first, again = (plan("smoke", scope["mine"]) for _ in range(2))
+    exec(edit, scope)
+    second = plan("smoke", scope["mine"])
+    sys.modules.pop("my_constants", None)
+    assert first.name == again.name != second.name
+    for job, least in (first, 3), (second, 5), (pickle.loads(pack(first)), 3):
+        assert set(draw(job.world, job.tasks[0], 50).answers) == {least, least + 1}
+
+
+def test_a_snapshot_of_a_world_keeps_its_methods_and_is_of_the_class_that_its_rules_see():
+    setup = """
+from worldreps.world import World, entities
+K = 3
+@define_task(entities=1, worst=99)
+def mine(world, rows): return rows[:, 0] % 2 + world.k() * isinstance(world, Line)
+class Line(World):
+    tasks = [mine]
+    def k(self): return K
+"""
+    exec(setup, scope := {"__name__": "mine", "define_task": define_task})
+    line = scope["Line"](entities(a=range(40)), range(40))
+    job = plan("smoke", scope["mine"], world=snapshot(line))
+    assert job.name == plan("smoke", "all", world=snapshot(line)).name
+    scope["K"] = 5
+    assert job.name != plan("smoke", "mine", world=snapshot(line)).name
+    assert set(draw(job.world, job.tasks[0], 50).answers) == {3, 4} and not job.world.latent.flags.writeable
+
+
+DATA = {
+    "graph": ("import networkx as nx\nD = nx.path_graph(2000)", "D[7], D.adj, D.edges", "D.add_edge(900, 1100)"),
+    "weight": ("import networkx as nx\nD = nx.path_graph(2000)", "D.degree", "D[900][901]['weight'] = 2"),
+    "sparse": ("import scipy.sparse as s\nD = s.eye_array(2000).tocsr()", "D.has_canonical_format", "D[900, 900] = 2"),
+    "tensor": ("import torch\nD = torch.zeros(2000, dtype=torch.bfloat16)", "D + 1", "D[900] = 2"),
+    "network": ("import torch\ntorch.manual_seed(0)\nD = torch.nn.Linear(50, 50)", "", "D.weight.data[20, 20] = 2"),
+    "curve": ("from scipy.interpolate import interp1d\nD = interp1d(range(2000), np.zeros(2000))", "", "D.y[900] = 2"),
+    "index": ("import pandas as pd\nD = pd.Index([*range(2000)])", "7 in D", "D = D.where(D != 900, 2)"),
+    "cells": ("import pandas as pd\nD = pd.Series([np.zeros(2000), {'a', 'b', 'c'}])", "", "D[0][900] = 2"),
+    "world": ("from worldreps.world import *\nD = real_world(50)", "D.ids", "D = real_world(50, seed=1)"),
+    "questions": (
+        "from worldreps import data, task, world\nD = data.draw(world.real_world(50), task.TASKS['angle'], 50)",
+        "",
+        "D.answers[30] += 1",
+    ),
+    "nested": ("D = {0: [1, 2], 1: [3]}", "", "D[1].insert(0, D[0].pop())"),
+    "aliases": ("a, b = [1], [2]\nD = [a, b, a]", "", "D[2] = b"),
+    "sets": ("D = {frozenset('abc'), frozenset('xyz'), ('p', None)}", "", "D.add('q')"),
+    "set in a lambda": ("D = lambda x: x in {'ab', 'cd', 'ef', 'gh'}", "", "D = lambda x: x in {'ab', 'cd', 'ef'}"),
+    "constants": ("class D:\n a = 1\n b = 2", "", "class D:\n b = 1\n a = 2"),
+}
+
+
+@pytest.mark.parametrize(("setup", "use", "edit"), DATA.values(), ids=DATA)
+def test_one_entry_of_any_data_changes_a_listing_and_using_or_copying_the_data_does_not(setup, use, edit):
+    scope = defined(setup, "(D is None)")
+    before = listing(rule := scope["mine"].rule)
+    exec(use, scope)
+    assert listing(rule) == listing(snapshot(rule)) == before
+    exec(edit, scope)
+    assert listing(rule) != before
+
+
+def test_a_listing_is_the_same_in_every_process(monkeypatch):
+    setups = [setup for setup, _, _ in DATA.values() if "torch" not in setup and "scipy" not in setup]
+    code = f"""
+import numpy as np
+from worldreps._plumbing.listing import listing
+for setup in {setups!r}:
+    exec(setup)
+    print(listing(D))
+"""
+    outputs = set()
+    for seed in "12":
+        monkeypatch.setenv("PYTHONHASHSEED", seed)
+        outputs.add(call(sys.executable, "-c", code))
+    assert len(outputs) == 1
+
+
+NETWORK = """
+import enum
+from dataclasses import dataclass, field
+GAIN = 2
+class Mode(enum.Enum):
+    FAST = 1
+    SLOW = 22
+@dataclass(frozen=True, slots=True)
+class Sizes:
+    width: int = 8
+    more: list = field(default_factory=list)
+USUAL = Sizes()
+class Base:
+    depth = 1
+    def __len__(self): return 4 * GAIN
+class Net(Base):
+    zeta, depth = 3, 1
+    def __init__(self):
+        super().__init__()
+        self.sizes = USUAL
+    @staticmethod
+    def mode(): return Mode.SLOW
+    @property
+    def bias(self): return 0.5
+"""
+
+
+def test_a_class_is_listed_whole_and_alike_on_a_worker_without_its_source(tmp_path):
+    def found(source):
+        (tmp_path / "net.py").write_text(source)
+        return find(f"{tmp_path}/net.py:Net", type, "network")
+
+    usual = listing(found(NETWORK))
+    assert listing(found(NETWORK.replace("(self):\n", "(self):  # why\n        'What.'\n"))) == usual
+    edits = ("GAIN = 2", "GAIN = 3"), ("4 *", "5 *"), ("= 8", "= 9"), ("22", "23"), ("0.5", "1"), ("= USUAL", "= 0")
+    assert all(listing(found(NETWORK.replace(*edit))) != usual for edit in edits)
+    (tmp_path / "sent").write_bytes(pack(snapshot(found(NETWORK))))
+    (tmp_path / "net.py").unlink()
+    code = "from worldreps._plumbing.user_code import listing, unpack; print(listing(unpack('sent')))"
+    assert call(sys.executable, "-c", code, cwd=tmp_path).strip() == str(usual)
+
+
+@pytest.mark.parametrize("cache", ["", "@functools.cache"])
+def test_a_file_that_a_rule_opens_is_in_its_name_and_is_never_trained_on_once_changed(cache, tmp_path):
+    np.save(file := tmp_path / "table.npy", table := np.zeros(2000))
+    task = defined(f"import functools\n{cache}\ndef table(): return np.load({str(file)!r})", "table()[0]")["mine"]
+    job = plan("smoke", task)
+    assert plan("smoke", task).name == job.name
+    table[900] = 1
+    np.save(file, table)
+    assert plan("smoke", task).name != job.name
+    sent = pickle.loads(pack(job))
+    with pytest.raises(InputError, match="has changed since"):
+        draw(sent.world, sent.tasks[0], 5)
+
+
+def test_a_file_that_the_name_knows_nothing_of_is_refused(tmp_path):
+    (file := tmp_path / "rare").write_text("1")
+    job = plan("smoke", defined("", "(len(p) == 777 and int(FILE.read_text()))", {"FILE": file})["mine"])
+    with pytest.raises(InputError, match="did not open when its job was named"):
+        draw(job.world, job.tasks[0], 777)
+
+
+def test_a_further_column_of_a_plane_is_in_the_name():
+    task = define_task(entities=1, worst=999, name="size")(lambda world, rows: world["size"][rows[:, 0]])
+    world, sizes = real_world(900), np.arange(900)
+    unasked = min(set(sizes) - set(draw(world, TASKS["distance"], 200, split="any").cities.flat))
+    tables = (world.cities.assign(size=sizes + change * (sizes == unasked)) for change in (0, 1))
+    assert len({plan("smoke", task, world=replace(world, entities=table)).name for table in tables}) == 2
+
+
+def test_a_rare_answer_is_allowed():
+    world = real_world(3000)
+    east = np.sort(world.xy[:, 0])[-1]
+    rare = define_task(cities=1, labels=["NO", "YES"], name="rare")(lambda p: p[:, 0, 0] == east)
+    assert not draw(world, rare, 200, split="any").answers.any() and plan("smoke", rare, world=world).names == ["rare"]
+
+
+def test_a_world_is_found_in_a_notebook_and_its_class_is_not_mistaken_for_it(tmp_path):
+    cells = [
+        "from worldreps.world import *\nclass Line(World): ...",
+        "line, n = Line(entities(a=[1]), [1]), 1",
+        "1 / 0",
+    ]
+    nbformat.write(nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells))), tmp_path / "a.ipynb")
+    assert len(snapshot(find(f"{tmp_path}/a.ipynb:line", World, "world"))) == 1
+    with pytest.raises(InputError, match="has no world called 'Line'"):
+        find(f"{tmp_path}/a.ipynb:Line", World, "world")

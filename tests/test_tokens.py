@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -5,12 +6,13 @@ import pytest
 import torch
 
 from worldreps._runs.batches import Batches, to_batch
-from worldreps.data import draw, held_out
+from worldreps.data import Questions, draw, held_out
+from worldreps.editing import move_cities
 from worldreps.errors import InputError
 from worldreps.job import plan
 from worldreps.task import TASKS
-from worldreps.tokens import BOS, EOS, PAD, UNKNOWN, make_tokenizer
-from worldreps.world import add_atlantis, real_world
+from worldreps.tokens import BOS, EOS, PAD, UNKNOWN, Tokenizer, make_tokenizer
+from worldreps.world import World, add_atlantis, entities, named_world, real_world
 
 FORMS = [(form, padded) for form in ("paper", "compact", "city") for padded in (False, True)]
 
@@ -100,3 +102,40 @@ def test_rows_made_ahead_are_the_same_rows():
     batches = stream(plan("smoke"))[1]
     for ahead, plain in islice(zip(batches.chunks(2, ahead=True), batches.chunks(2, ahead=False)), 3):
         assert torch.equal(ahead.tokens, plain.tokens) and torch.equal(ahead.weights, plain.weights)
+
+
+def line(seed):
+    return World(entities(a=range(200)), np.random.default_rng(seed).random(200))
+
+
+@pytest.mark.parametrize(
+    ("taught", "other"),
+    [
+        (real_world(200), real_world(200, seed=1)),
+        (real_world(200), real_world(300)),
+        (real_world(), real_world(30)),
+        (real_world(200), real_world(200, id_digits=5)),
+        (real_world(200), named_world("sphere")),
+        (named_world("uniform"), named_world("clusters")),
+        (named_world("ring"), named_world("uniform")),
+        (line(0), line(1)),  # the same IDs and names
+    ],
+)
+def test_questions_about_another_world_are_refused(taught, other):
+    tokenizer, task, rows = make_tokenizer("compact", taught), TASKS["distance"], np.array([[0, 1]])
+    with pytest.raises(InputError, match="model's own world"):
+        tokenizer.encode(Questions(other, task, rows, np.array([5])))
+    with pytest.raises(InputError, match="model's own world"):
+        tokenizer.prompts(other, task, rows)
+
+
+@pytest.mark.parametrize("taught", [real_world(200), named_world("uniform")])
+def test_questions_about_an_edit_of_the_world_are_written_as_ever(taught):
+    tokenizer, grown = make_tokenizer("compact", taught), add_atlantis(taught, 900)
+    unchecked = Tokenizer(tokenizer.form, tokenizer.vocabulary)
+    renamed = replace(taught, entities=taught.entities.assign(name="a"))
+    moved = move_cities(taught, np.abs(taught["lon"]) < 170, east=5)
+    for world in taught.subset([3, 9]), grown, grown.within("Atlantis"), moved, renamed:
+        questions = draw(world, TASKS["distance"], 5, split="any")
+        assert (tokenizer.encode(questions)[0] == unchecked.encode(questions)[0]).all()
+    assert tokenizer == unchecked

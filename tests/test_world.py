@@ -3,9 +3,11 @@ import pandas as pd
 import pytest
 from scipy.spatial import KDTree
 
+from worldreps.data import draw
 from worldreps.editing import add_cities, move_cities, remove_cities, scatter_cities
 from worldreps.errors import InputError
-from worldreps.world import add_atlantis, made_up_world, real_world
+from worldreps.task import TASKS
+from worldreps.world import add_atlantis, made_up_world, named_world, real_world
 
 
 def test_the_real_world():
@@ -78,3 +80,21 @@ def test_impossible_edits_are_refused(world):
     ]:
         with pytest.raises(InputError, match=cause):
             edit()
+
+
+@pytest.mark.parametrize("kind", ["scattered", "uniform", "ring", "sphere", "tree"])
+def test_each_further_island_has_new_places_ids_and_names(kind):
+    world, add = (real_world(200), scatter_cities) if kind == "scattered" else (named_world(kind), add_atlantis)
+    for count in 12, 30, 12:
+        earlier = set(map(tuple, world.latent[200:]))
+        world = add(world, count)
+        assert not earlier & set(map(tuple, world.latent[-count:]))
+    assert len(set(world.ids)) == 254 and len(set(world["name"][200:])) == 54
+
+
+@pytest.mark.parametrize("rows", [0, None, [99], [True, False], [0.5], [[0, 1]], "Japan"])
+def test_a_subset_needs_a_mask_or_a_list_of_rows(rows):
+    for whole in (world := real_world(20)), draw(world, TASKS["distance"], 20):
+        assert len(whole.subset([0])) == 1
+        with pytest.raises(InputError, match="mask of 20 flags"):
+            whole.subset(rows)

@@ -6,7 +6,7 @@
 __all__ = ['Split', 'Strategy', 'Questions', 'held_out', 'uniform', 'regional', 'cross_regional', 'one_of', 'must_include',
            'draw', 'all_pairs']
 
-# %% ../nbs/api/2_task/6_data.ipynb #ff9cf2d6
+# %% ../nbs/api/2_task/6_data.ipynb #eafb892c
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,8 +18,9 @@ import numpy as np
 from .errors import InputError, check_name
 from .task import Task
 from .world import World
+from .world._world import picked
 
-# %% ../nbs/api/2_task/6_data.ipynb #73216080
+# %% ../nbs/api/2_task/6_data.ipynb #02748fb6
 @dataclass(frozen=True, eq=False, repr=False)
 class Questions:
     """Questions of one task, with their answers."""
@@ -45,7 +46,8 @@ class Questions:
             yield rows, self.cities[rows, :size]
 
     def subset(self, rows: np.ndarray | slice) -> "Questions":
-        """Some of the questions."""
+        """The questions that a mask, a slice or a list of positions picks."""
+        rows = picked(rows, len(self), "questions")
         return replace(self, cities=self.cities[rows], answers=self.answers[rows], options=self.options[rows])
 
     def _labels(self, lists: np.ndarray) -> list[list[str]]:
@@ -148,7 +150,7 @@ def must_include(region: str) -> Strategy:
 
     return propose
 
-# %% ../nbs/api/2_task/6_data.ipynb #019b4637
+# %% ../nbs/api/2_task/6_data.ipynb #10e6b4a0
 _PATIENCE = 300_000  # proposals without one success, after which we conclude that no such question exists
 
 
@@ -169,7 +171,8 @@ def _sift(
             answer = f" with the answer {task.labels[hopeless.argmax()]}" if task.balanced else ""
             raise InputError(
                 f"These {among} {world.nouns[1]} give no {task.name} question about {size} of them{answer} in the "
-                f"{split!r} split. They are too few or too regularly placed: add more, or leave out that task."
+                f"{split!r} split. They are too few or too regularly placed, or its rule never gives that answer. Add "
+                "more, check the rule, or leave out that task."
             )
         count = int(min(1.2 * (missing * (tried + 1) / (found + 1)).max() + 64, 20_000))
         rows = propose(count, size)

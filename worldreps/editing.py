@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['add_cities', 'scatter_cities', 'move_cities', 'remove_cities']
 
-# %% ../nbs/api/1_world/7_editing.ipynb #5a6ccd19
+# %% ../nbs/api/1_world/7_editing.ipynb #4434191e
 from dataclasses import replace
 
 import numpy as np
@@ -17,8 +17,9 @@ from .world import Plane, World
 from .world._cities import on_grid
 from .world._grid import FRAME
 from .world._regions import ATLANTIS
+from .world._world import grown_apart
 
-# %% ../nbs/api/1_world/7_editing.ipynb #2359c565
+# %% ../nbs/api/1_world/7_editing.ipynb #3f65e8c7
 def _plane(world: World) -> Plane:
     if not isinstance(world, Plane):
         raise InputError(f"That needs cities on a plane, and this is {world!r}. To add to it, use `world + more`.")
@@ -52,13 +53,14 @@ def scatter_cities(world: World, cities: int, seed: int = 0, spread: float = 3.0
     """
     if not 0 <= spread <= 180:
         raise InputError(f"spread={spread} is impossible. Give it in tens of grid units, from 0 to 180.")
-    world, rng = _plane(world), np.random.default_rng([seed, 3])
-    hosts = world.grid.exact(world.cities[["lon", "lat"]]) / 10
+    plane = _plane(world)
+    hosts = plane.grid.exact(plane.cities[["lon", "lat"]]) / 10
 
-    def beside(count: int) -> np.ndarray:
-        return rng.normal(rng.choice(hosts, count), spread).clip([-180, -90], [180, 90])
+    def grow(rng: np.random.Generator) -> Plane:
+        places = plane.invented(cities, lambda n: rng.normal(rng.choice(hosts, n), spread).clip([-180, -90], [180, 90]))
+        return plane.with_places(places, rng)
 
-    return world.with_places(world.invented(cities, beside), rng)
+    return grown_apart(plane, grow, [seed, 3])
 
 # %% ../nbs/api/1_world/7_editing.ipynb #fd3f9533
 def _mask(world: World, rows: ArrayLike) -> np.ndarray:

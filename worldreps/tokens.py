@@ -5,20 +5,21 @@
 # %% auto #0
 __all__ = ['Form', 'PAD', 'UNKNOWN', 'BOS', 'EOS', 'Tokenizer', 'make_tokenizer']
 
-# %% ../nbs/api/2_task/7_tokens.ipynb #e37cf501
+# %% ../nbs/api/2_task/7_tokens.ipynb #6788cb2c
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import zip_longest
 from typing import Literal
 
 import numpy as np
+import pandas as pd
 
 from .data import Questions
 from .errors import InputError, check_name
 from .task import TASKS, Task
-from .world import World
+from .world import ATLANTIS, World
 
 # %% ../nbs/api/2_task/7_tokens.ipynb #9913ab93
 Form = Literal["paper", "compact", "city"]
@@ -98,12 +99,33 @@ class _Vocabulary:
             return _numbers(values, len(str(most)), leading_zeros, self.index["0"])
         return np.array([*zip_longest(*map(self._word, labels), fillvalue=PAD)]).T[values]
 
-# %% ../nbs/api/2_task/7_tokens.ipynb #a966832d
+# %% ../nbs/api/2_task/7_tokens.ipynb #ef2645eb
+def _is_related(world: World, taught: World) -> bool:
+    if (world.id_digits, world.latent.shape[1]) != (taught.id_digits, taught.latent.shape[1]):
+        return False
+    _, ours, theirs = np.intersect1d(world.ids, taught.ids, return_indices=True)
+    now, then = (pd.DataFrame(each.entities, columns=["name", "region"]).to_numpy(str) for each in (world, taught))
+    named, placed = (now[ours] == then[theirs]).all(1), (world.latent[ours] == taught.latent[theirs]).all(1)
+    same = named | (placed & bool(world.latent.size))
+    return 2 * int(same.sum()) >= min(int((now[:, 1] != ATLANTIS).sum()), len(taught))
+
+# %% ../nbs/api/2_task/7_tokens.ipynb #e77cdd62
 @dataclass(frozen=True, repr=False)
 class Tokenizer(_Vocabulary):
     """Writes questions as tokens and reads replies. Make one with `make_tokenizer`."""
 
     pad_answers: bool = False
+    world: World | None = field(default=None, compare=False)  # whose IDs its model was taught, if that is known
+
+    def _check(self, world: World) -> None:
+        if self.world is None or world is self.world or world is vars(self).get("_last_checked"):
+            return
+        if not _is_related(world, self.world):
+            raise InputError(
+                f"These questions are about {world!r}, whose IDs do not mean what they did in the model's own world, "
+                f"{self.world!r}. Draw them from `run.world`, or from an edit of it."
+            )
+        vars(self)["_last_checked"] = world
 
     def _is_ended(self, task: Task) -> bool:
         return self.form == "paper" or bool(task.listed) or not (task.labels or self.pad_answers)
@@ -117,6 +139,7 @@ class Tokenizer(_Vocabulary):
 
     def prompts(self, world: World, task: Task, cities: np.ndarray, complete: bool = True) -> np.ndarray:
         """Tokens for rows of equally many cities, up to `=` or, unless `complete`, to the last city's delimiter."""
+        self._check(world)
         if complete and task.ranges:
             raise InputError(f"A {task.name} question has options as well as cities. Give its Questions to `encode`.")
         if complete:
@@ -142,6 +165,7 @@ class Tokenizer(_Vocabulary):
 
     def encode(self, questions: Questions) -> tuple[np.ndarray, np.ndarray]:
         """Rows of tokens, padded to the longest that the task can have, and where each row's answer starts."""
+        self._check(questions.world)
         asked = self._asked(questions.world, questions.task, questions.cities, questions.options)
         answers = self.answers(questions.task, questions.answers, questions.world)
         return _joined(len(asked), asked, answers), (asked != PAD).sum(1)
@@ -157,7 +181,7 @@ class Tokenizer(_Vocabulary):
     def __repr__(self) -> str:
         return f"Tokenizer({self.form!r}, {len(self.vocabulary):,} tokens, pad_answers={self.pad_answers})"
 
-# %% ../nbs/api/2_task/7_tokens.ipynb #cab8c0e4
+# %% ../nbs/api/2_task/7_tokens.ipynb #1177c8c3
 def make_tokenizer(form: Form, world: World, pad_answers: bool = False, tasks: Iterable[Task] = ()) -> Tokenizer:
     """A tokenizer for `world`, the seven tasks and any further `tasks`."""
     words = ["<pad>", "<unk>", "<bos>", "<eos>"]
@@ -169,4 +193,4 @@ def make_tokenizer(form: Form, world: World, pad_answers: bool = False, tasks: I
             words += task.words
     if form == "city":
         words += map(world.label, range(len(world)))
-    return Tokenizer(form, tuple(dict.fromkeys(words)), pad_answers)
+    return Tokenizer(form, tuple(dict.fromkeys(words)), pad_answers, world)

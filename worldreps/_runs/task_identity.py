@@ -5,22 +5,24 @@
 # %% auto #0
 __all__ = ['describe_task']
 
-# %% ../../nbs/api/6_runs/05_task_identity.ipynb #49981c5d
+# %% ../../nbs/api/6_runs/05_task_identity.ipynb #0bcd7941
 from dataclasses import fields
 from functools import cache, singledispatch
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from .._plumbing.user_code import listing
+from .._plumbing.frozen import Frozen
+from .._plumbing.listing import is_ours, listing, members, uncached
 from .folders import digest
-from ..data import draw, scramble
+from ..data import Questions, draw, scramble
 from ..errors import InputError
 from ..task import OwnTask, Survey, Task
 from ..world import Plane, World
 
-# %% ../../nbs/api/6_runs/05_task_identity.ipynb #eae5fb94
+# %% ../../nbs/api/6_runs/05_task_identity.ipynb #5c41ba66
 def _points(task: Task) -> list[np.ndarray]:
     noise = scramble(np.arange(1000 * 2 * max(task.sizes))).reshape(1000, -1, 2)
     return [(noise % np.uint64(5)).astype(np.int64), (noise % np.uint64(1800)).astype(np.int64) - 900]
@@ -41,26 +43,66 @@ def describe_task(task: Task, world: World) -> dict[str, Any]:
     """A task's `identity`. If a stored run could not find the task by name, also its `fields` and its `source`."""
     return _by_rule(task)
 
-
+# %% ../../nbs/api/6_runs/05_task_identity.ipynb #b2813837
 @describe_task.register
 def _by_survey(task: Survey, world: World) -> dict[str, Any]:
     fixed = Plane(pd.DataFrame(_points(task)[1][:50, 0] // 4, columns=["x", "y"]).assign(id=range(50)))
     return _known_by(task, draw(fixed, task, 100, split="any").answers.tolist())
 
-# %% ../../nbs/api/6_runs/05_task_identity.ipynb #ed4fc5f4
-def _methods(world: World) -> list[str]:
-    own = [kind for kind in type(world).__mro__[:-1] if not kind.__module__.startswith("worldreps.")]
-    members = {name: each for kind in own[::-1] for name, each in vars(kind).items() if not name.startswith("__")}
-    members |= {f.name: getattr(world, f.name) for f in fields(world)[len(fields(World)) :] if own}
-    return listing([each for name, each in members.items() if name not in ("grow", "tasks")])
+# %% ../../nbs/api/6_runs/05_task_identity.ipynb #33261342
+def _check_alone(asked: Questions) -> None:
+    task, changed = asked.task, 0
+    for at, rows in asked.by_size():
+        for few in np.array_split(np.arange(len(at)), max(len(at) // 5, 1)):
+            changed += int((task.answer(asked.world, rows[few]) != asked.answers[at[few]]).sum())
+    if changed > 1:
+        raise InputError(
+            f"The answers of {task.name} depend on which other questions are in the batch: {changed} of {len(asked)} "
+            "changed when asked a few at a time. Look for a mean, maximum or sort over the first axis."
+        )
+
+# %% ../../nbs/api/6_runs/05_task_identity.ipynb #65bab009
+def _check_varied(asked: Questions) -> None:
+    world, task, first = asked.world, asked.task, asked.answers[0]
+    if (asked.answers == first).all() and (draw(world, task, 20_000, split="any").answers == first).all():
+        raise InputError(
+            f"The task {task.name} answered {asked.replies()[0]} to each of 20,000 questions, so there is nothing to "
+            "learn. Check its thresholds and units, and remember that numbers are rounded to whole ones."
+        )
+
+# %% ../../nbs/api/6_runs/05_task_identity.ipynb #afcfcacd
+_UNREAD = "grow", "tasks", "__init__", "__post_init__", "__repr__"  # by a rule
+_USUAL = ["id", "name", "lon", "lat", "x", "y", "region"]
 
 
+def _of_world(world: World) -> list[str]:
+    own = [kind for kind in type(world).__mro__[:-1] if not is_ours(kind)]
+    held = {name: each for kind in own[::-1] for name, each in members(kind).items() if name not in _UNREAD}
+    usual = {f.name for f in fields(World if own else world)}
+    held |= {name: each for name, each in uncached(world, vars(world)).items() if name not in usual}
+    further = isinstance(world, Plane) and set(world.entities) - set(_USUAL)
+    return listing(*held.values(), *([world.entities] if further else []))
+
+# %% ../../nbs/api/6_runs/05_task_identity.ipynb #3ddf1939
+def _files(task: Task, rule: Frozen, world: World) -> list[str]:
+    for size in task.sizes if rule.files else ():
+        task.answer(world, (np.arange(len(world))[:, None] + np.arange(size)) % len(world))
+    rule.named = True
+    return sorted(f"file {Path(path).name} {contents}" for path, contents in rule.files.items())
+
+# %% ../../nbs/api/6_runs/05_task_identity.ipynb #7305ed89
 @describe_task.register
-def _by_code(task: OwnTask, world: World) -> dict[str, Any]:
-    first, again = (draw(world, task, 200, split="any").answers.tolist() for _ in range(2))
-    if first != again:
+def _by_code(given: OwnTask, world: World) -> dict[str, Any]:
+    rule, of_world = (task := given.frozen()).rule, _of_world(world)
+    if isinstance(rule, Frozen):
+        rule.named = False  # a fine-tune names it again, in a larger world
+    asked, again = (draw(world, task, 200, split="any") for _ in range(2))
+    if not np.array_equal(asked.answers, again.answers):
         raise InputError(f"The task {task.name} gives two answers to one question. Make it depend on its points alone.")
+    if isinstance(rule, Frozen):
+        _check_alone(asked)
+        _check_varied(asked)
+    code = rule.code + of_world + _files(task, rule, world) if isinstance(rule, Frozen) else listing(rule) + of_world
     text = {f.name: getattr(task, f.name) for f in fields(task) if f.name not in ("rule", "strokes", "reference")}
-    code = listing(task.rule) + _methods(world)
     shown = [part for part in code if part.startswith("def ")]
-    return {"fields": text, "source": shown, "identity": digest([text | {"unit": ""}, code, first])}
+    return {"fields": text, "source": shown, "identity": digest([text | {"unit": ""}, code, asked.answers.tolist()])}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Tasks', 'usual_tasks', 'known_tasks', 'get_task', 'get_tasks', 'briefly']
 
-# %% ../../nbs/api/2_task/5_combinations.ipynb #5083851a
+# %% ../../nbs/api/2_task/5_combinations.ipynb #5da18a93
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -16,10 +16,10 @@ from ..errors import InputError, check_name
 from ._other_worlds import BY_WORLD
 from ._seven import TASKS
 from ._surveys import SURVEYS
-from ._task import OwnTask, Task, define_task
+from ._task import OwnTask, Task
 from ..world import Plane, World
 
-# %% ../../nbs/api/2_task/5_combinations.ipynb #92bec447
+# %% ../../nbs/api/2_task/5_combinations.ipynb #4f6d64c1
 Tasks = str | Task | Iterable[str | Task]
 
 
@@ -35,6 +35,10 @@ def known_tasks(world: World | None = None) -> dict[str, Task]:
     return TASKS | SURVEYS if (usual := usual_tasks(world)) == TASKS else usual
 
 
+def _is_a_copy(task: Task, known: dict[str, Task]) -> bool:
+    return isinstance(task, OwnTask) and task.name in known and task.frozen() == known[task.name].frozen()
+
+# %% ../../nbs/api/2_task/5_combinations.ipynb #8371e5c1
 def get_task(task: str | Task, world: World | None = None) -> Task:
     """A world's task by its name, or one of your own: as it is, or by a reference such as "tasks.py:taxicab"."""
     known = known_tasks(world)
@@ -45,7 +49,7 @@ def get_task(task: str | Task, world: World | None = None) -> Task:
         if not known:
             raise InputError(f"This world lists no tasks, so {task!r} names none. Pass the tasks themselves.")
         return known[check_name("task", task, known)]
-    if task in known.values():
+    if task in known.values() or _is_a_copy(task, known):
         return task
     if task in known_tasks().values():
         raise InputError(f"The task {task.name} is about cities on a plane, and this is {world!r}. Choose another.")
@@ -55,7 +59,7 @@ def get_task(task: str | Task, world: World | None = None) -> Task:
         raise InputError(f"The name {task.word!r} belongs to a built-in task. Give yours another.")
     return task
 
-
+# %% ../../nbs/api/2_task/5_combinations.ipynb #09f6be6a
 def get_tasks(tasks: Tasks = "all", world: World | None = None) -> tuple[Task, ...]:
     """The tasks in a list, or in a string such as "angle,compass". The name "all" stands for a world's own."""
     asked = tasks.split(",") if isinstance(tasks, str) else tasks if isinstance(tasks, Iterable) else [tasks]
@@ -63,7 +67,7 @@ def get_tasks(tasks: Tasks = "all", world: World | None = None) -> tuple[Task, .
     listed = [each.strip() if isinstance(each, str) else each for each in asked]
     for each in (each for number, each in enumerate(listed) if each and each not in listed[:number]):
         for task in usual.values() if each == "all" and usual else [get_task(each, world)]:
-            if chosen.setdefault(task.name, task) != task:
+            if chosen.setdefault(task.name, frozen := task.frozen()) != frozen:
                 raise InputError(f"Two different tasks are called {task.name!r}. Rename one.")
     if not chosen:
         raise InputError(f"No task was named. Choose from: {', '.join(usual) or 'your own'}.")

@@ -5,21 +5,23 @@
 # %% auto #0
 __all__ = ['Task', 'define_task']
 
-# %% ../../nbs/api/2_task/1_task.ipynb #ab691dff
+# %% ../../nbs/api/2_task/1_task.ipynb #e47d3aa5
 import math
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .._plumbing.frozen import Frozen
+from .._plumbing.listing import is_ours
 from ..errors import InputError
 from ..world import Plane, World
 
-# %% ../../nbs/api/2_task/1_task.ipynb #4d7626e0
+# %% ../../nbs/api/2_task/1_task.ipynb #697ff12a
 @dataclass(frozen=True)
 class Task:
     """One kind of question."""
@@ -51,6 +53,10 @@ class Task:
     def is_accuracy(self) -> bool:
         """Whether its score is the share of right replies, and not an error."""
         return bool(self.labels or self.listed)
+
+    def frozen(self) -> "Task":
+        """The task as it is now, whatever later happens to the user's code and data that its rule reads."""
+        return self if is_ours(self.rule) else replace(self, rule=Frozen(self.rule))
 
     def answer(self, world: World, rows: np.ndarray) -> np.ndarray:
         """The true answers for rows of a world, of shape (questions, entities)."""

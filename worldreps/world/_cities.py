@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MADE_UP', 'Plane', 'on_grid', 'plane_of', 'geonames', 'real_world', 'made_up_world']
 
-# %% ../../nbs/api/1_world/2_cities.ipynb #dc3b3d71
+# %% ../../nbs/api/1_world/2_cities.ipynb #332ec25a
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -21,9 +21,9 @@ from ..errors import InputError, check_name
 from ._grid import PAPER, Grid
 from ._regions import ATLANTIS, region_of, sectors
 from ._sheets import MAX_ROWS
-from ._world import World, free_ids, random_ids
+from ._world import World, free_ids, new_names, random_ids
 
-# %% ../../nbs/api/1_world/2_cities.ipynb #07be46c8
+# %% ../../nbs/api/1_world/2_cities.ipynb #c592ba22
 @dataclass(frozen=True, eq=False, repr=False)
 class Plane(World):
     """Cities, one a row, with at least the columns id, name, lon, lat, x, y and region."""
@@ -54,7 +54,7 @@ class Plane(World):
         """New places. `where` gives them in tens of grid units, which on the paper's grid are degrees."""
         free_ids(self, cities)
         lon, lat = self.grid.degrees(10 * where(cities).round(5)).round(12).T
-        names = [f"Atlantis {i + 1}" for i in range(cities)]
+        names = new_names(cities, self.cities["name"])
         return pd.DataFrame({"name": names, "lon": lon, "lat": lat, "region": ATLANTIS})
 
     def with_places(self, places: pd.DataFrame, rng: np.random.Generator) -> Self:
