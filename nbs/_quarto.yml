@@ -2,7 +2,7 @@
 project:
   type: website
   output-dir: _docs
-  pre-render: ../nbs/copy_reports.py
+  pre-render: ../nbs/prepare_site.py
   render: ["**/*.ipynb", "reports/**/*.md"]
   resources: ["reports/**/*.csv", "reports/**/views.html"]
 
@@ -10,7 +10,7 @@ filters: [links.lua]
 
 format:
   html:
-    theme: cosmo
+    theme: [cosmo, site.scss]
     toc: true
     code-overflow: wrap
     html-math-method: mathml
@@ -46,6 +46,7 @@ website:
           - guide/tour.ipynb
           - guide/explorer.ipynb
           - guide/own_world.ipynb
+          - guide/any_world.ipynb
           - guide/own_task.ipynb
           - guide/own_model.ipynb
           - guide/gpt2.ipynb
@@ -63,6 +64,8 @@ website:
           - guide/limits.ipynb
       - section: Experiments
         contents: experiments/*
+      - section: Benchmarks
+        contents: benchmarks/*
       - section: The source
         contents:
           - section: "1. World"
