@@ -179,7 +179,7 @@ def test_an_edit_to_a_worlds_table_coordinates_or_methods_makes_a_new_run(monkey
     ("mistake", "cause"),
     [
         (lambda: World([[1, 2]]), "starts with its table"),
-        (lambda: World(entities(a=[1, 2])), "each of the 2 entities"),
+        (lambda: World(entities(a=[1, 2]), [1]), "each of the 2 entities"),
         (lambda: World(entities(a=[1, 2]), [0, np.nan]), "in row 1"),
         (lambda: entities(a=[1, 2], b=[1]), "equally long"),
         (lambda: entities(a=np.eye(2)), "a flat list"),

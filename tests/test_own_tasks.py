@@ -283,6 +283,9 @@ DATA = {
     "tensor": ("import torch\nD = torch.zeros(2000, dtype=torch.bfloat16)", "D + 1", "D[900] = 2"),
     "network": ("import torch\ntorch.manual_seed(0)\nD = torch.nn.Linear(50, 50)", "", "D.weight.data[20, 20] = 2"),
     "curve": ("from scipy.interpolate import interp1d\nD = interp1d(range(2000), np.zeros(2000))", "", "D.y[900] = 2"),
+    "distribution": ("from scipy.stats import norm\nD = norm, norm(0, 1)", "np.random.rand()", "D = norm, norm(0, 2)"),
+    "settings": ("import pydantic\nclass D(pydantic.BaseModel): a: int = 1", "", "class D(D.__base__): a: int = 2"),
+    "record": ("import typing\nclass D(typing.NamedTuple): a: int = 1", "", "class D(typing.NamedTuple): a: int = 2"),
     "index": ("import pandas as pd\nD = pd.Index([*range(2000)])", "7 in D", "D = D.where(D != 900, 2)"),
     "cells": ("import pandas as pd\nD = pd.Series([np.zeros(2000), {'a', 'b', 'c'}])", "", "D[0][900] = 2"),
     "world": ("from worldreps.world import *\nD = real_world(50)", "D.ids", "D = real_world(50, seed=1)"),
@@ -394,6 +397,12 @@ def test_a_further_column_of_a_plane_is_in_the_name():
     unasked = min(set(sizes) - set(draw(world, TASKS["distance"], 200, split="any").cities.flat))
     tables = (world.cities.assign(size=sizes + change * (sizes == unasked)) for change in (0, 1))
     assert len({plan("smoke", task, world=replace(world, entities=table)).name for table in tables}) == 2
+
+
+def test_exact_degrees_are_in_the_name_of_a_rule_that_reads_them():
+    task = define_task(entities=1, worst=180, name="north")(lambda world, rows: 90 + world["lat"][rows[:, 0]])
+    nudged = replace(world := real_world(60), entities=world.cities.assign(lat=world["lat"] + 1e-7))
+    assert plan("smoke", task, world=world).name != plan("smoke", task, world=nudged).name
 
 
 def test_a_rare_answer_is_allowed():

@@ -4,9 +4,10 @@
 
 # %% auto #0
 __all__ = ['Split', 'Strategy', 'Questions', 'held_out', 'uniform', 'regional', 'cross_regional', 'one_of', 'must_include',
-           'draw', 'all_pairs']
+           'draw', 'all_pairs', 'all_facts']
 
-# %% ../nbs/api/2_task/6_data.ipynb #eafb892c
+# %% ../nbs/api/2_task/6_data.ipynb #34418b73
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -93,17 +94,22 @@ def scramble(values: np.ndarray) -> np.ndarray:
     z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return z ^ (z >> np.uint64(31))
 
-# %% ../nbs/api/2_task/6_data.ipynb #4a7506e3
+# %% ../nbs/api/2_task/6_data.ipynb #45592c59
 Split = Literal["train", "test", "any"]
 
 
-def held_out(ids: np.ndarray) -> np.ndarray:
-    """Whether each row of city IDs is kept for testing."""
-    return scramble(scramble(ids).sum(-1)) % np.uint64(10) == 0
+def held_out(ids: np.ndarray, task: Task | None = None) -> np.ndarray:
+    """Whether each row of city IDs is kept for testing. The `task` matters only if it asks facts about one entity."""
+    total = scramble(ids).sum(-1)
+    if task and task.asks_facts and ids.shape[-1] == 1:
+        total = total ^ np.uint64(zlib.crc32(task.name.encode()))
+    return scramble(total) % np.uint64(10) == 0
 
 
-def _in_split(ids: np.ndarray, split: Split) -> np.ndarray:
-    return np.ones(len(ids), bool) if split == "any" else held_out(ids) == (split == "test")
+def _askable(world: World, task: Task, rows: np.ndarray, split: Split) -> np.ndarray:
+    """Those of the rows that are in the split, and have an answer."""
+    rows = rows if split == "any" else rows[held_out(world.ids[rows], task) == (split == "test")]
+    return rows[task.answer(world, rows)[:, 0] >= 0] if task.asks_facts else rows
 
 # %% ../nbs/api/2_task/6_data.ipynb #4185e70b
 Strategy = Callable[[World, int, int, np.random.Generator], np.ndarray]
@@ -150,7 +156,7 @@ def must_include(region: str) -> Strategy:
 
     return propose
 
-# %% ../nbs/api/2_task/6_data.ipynb #10e6b4a0
+# %% ../nbs/api/2_task/6_data.ipynb #0778885c
 _PATIENCE = 300_000  # proposals without one success, after which we conclude that no such question exists
 
 
@@ -176,7 +182,7 @@ def _sift(
             )
         count = int(min(1.2 * (missing * (tried + 1) / (found + 1)).max() + 64, 20_000))
         rows = propose(count, size)
-        rows = rows[_distinct(rows) & _in_split(world.ids[rows], split)]
+        rows = _askable(world, task, rows[_distinct(rows)], split)
         labels = task.answer(world, rows) if task.balanced else np.zeros(len(rows))
         for label in np.flatnonzero(missing):
             kept.append(rows[labels == label][: missing[label]])
@@ -223,7 +229,7 @@ def draw(
         cities[at, :size], options[at], answers[at] = task.fill(world, len(at), partial(choose, size), rng)
     return Questions(world, task, cities, answers, options)
 
-# %% ../nbs/api/2_task/6_data.ipynb #ddc2cbf4
+# %% ../nbs/api/2_task/6_data.ipynb #cc4fe0c6
 _MOST_PAIRED = 7_000
 
 
@@ -235,5 +241,14 @@ def all_pairs(world: World, task: Task, split: Split = "train") -> Questions:
     if len(world) > _MOST_PAIRED:
         raise InputError(f"All pairs can be listed for at most {_MOST_PAIRED:,} {world.nouns[1]}. Use `draw`.")
     rows = np.argwhere(~np.eye(len(world), dtype=bool))
-    rows = rows[_in_split(world.ids[rows], split)]
+    rows = _askable(world, task, rows, split)
+    return Questions(world, task, rows, task.answer(world, rows))
+
+# %% ../nbs/api/2_task/6_data.ipynb #3d26ddb3
+def all_facts(world: World, task: Task, split: Split = "train") -> Questions:
+    """Every question about one entity that has an answer, once each."""
+    check_name("split", split, ["train", "test", "any"])
+    if not (task.asks_facts and 1 in task.sizes):
+        raise InputError(f'{task.name} does not ask about one entity with answer="entity". Use `draw` for it.')
+    rows = _askable(world, task, np.arange(len(world))[:, None], split)
     return Questions(world, task, rows, task.answer(world, rows))

@@ -21,7 +21,7 @@ from .listing import is_installed, listing
 from .user_code import snapshot
 from ..errors import InputError
 
-# %% ../../nbs/api/9_appendix/06_user_code/3_frozen.ipynb #b3374267
+# %% ../../nbs/api/9_appendix/06_user_code/3_frozen.ipynb #6dc57967
 _OPENED: ContextVar[dict[str, bool] | None] = ContextVar("opened", default=None)  # and whether each was written
 
 
@@ -35,10 +35,11 @@ def _is_importing() -> bool:
 
 
 def _note(event: str, details: tuple[Any, ...]) -> None:
-    if event in ("open", "sqlite3.connect") and (opened := _OPENED.get()) is not None:
-        if isinstance(details[0], str | bytes | os.PathLike) and not _is_importing():
-            written = event == "open" and bool(details[2] & (os.O_WRONLY | os.O_TRUNC))
-            opened.setdefault(os.fsdecode(details[0]), written)
+    if event not in ("open", "sqlite3.connect") or (opened := _OPENED.get()) is None:
+        return
+    if isinstance(details[0], str | bytes | os.PathLike) and not _is_importing():
+        written = event == "open" and bool(details[2] & (os.O_WRONLY | os.O_TRUNC))
+        opened.setdefault(os.fsdecode(details[0]), written)
 
 # %% ../../nbs/api/9_appendix/06_user_code/3_frozen.ipynb #c4478020
 @cache

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['find', 'pack', 'unpack', 'snapshot']
 
-# %% ../../nbs/api/9_appendix/06_user_code/2_user_code.ipynb #d93e0ba6
+# %% ../../nbs/api/9_appendix/06_user_code/2_user_code.ipynb #5a5aeeca
 import hashlib
 import importlib.util
+import inspect
 import io
 import json
 import linecache
@@ -23,7 +24,7 @@ from typing import Any, TypeVar
 import cloudpickle
 from numpy.lib.npyio import NpzFile
 
-from .listing import is_ours, is_users, listing, short_hash, text_of
+from .listing import is_ours, is_users, listing, name_in_library, short_hash, text_of
 from ..errors import InputError, check_name
 
 # %% ../../nbs/api/9_appendix/06_user_code/2_user_code.ipynb #d1abafd0
@@ -85,7 +86,7 @@ def find(reference: str, kind: type, what: str) -> Any:
         raise InputError(f"{where} has no {what} called {name!r}: that {instead}. Name a variable that holds one.")
     return found[check_name(f"{what} in {where}", name, found)]
 
-# %% ../../nbs/api/9_appendix/06_user_code/2_user_code.ipynb #63becfef
+# %% ../../nbs/api/9_appendix/06_user_code/2_user_code.ipynb #69ca0ae2
 def _cached(function: Callable, options: dict[str, Any]) -> Callable:
     return lru_cache(**options)(function)
 
@@ -98,7 +99,10 @@ def _as_written(kind: type, state: dict[str, Any]) -> dict[str, Any]:
 class _Packer(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, ModuleType) and is_users(value.__name__):
-            return ModuleType, (value.__name__,), {k: v for k, v in vars(value).items() if not k.startswith("__")}
+            held = {k: v for k, v in vars(value).items() if k not in ("__builtins__", "__loader__", "__spec__")}
+            return ModuleType, (value.__name__,), held
+        if not (isinstance(value, type) or inspect.isroutine(value)) and (name := name_in_library(value)):
+            return getattr, (sys.modules[type(value).__module__], name)
         if isinstance(value, NpzFile):
             return dict, (dict(value),)
         if isinstance(value, type(lru_cache(len))) and is_users(value.__module__):

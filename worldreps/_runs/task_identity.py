@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['describe_task']
 
-# %% ../../nbs/api/6_runs/05_task_identity.ipynb #0bcd7941
-from dataclasses import fields
+# %% ../../nbs/api/6_runs/05_task_identity.ipynb #7303f0fb
+from contextlib import suppress
+from dataclasses import fields, replace
 from functools import cache, singledispatch
 from pathlib import Path
 from typing import Any
@@ -70,9 +71,8 @@ def _check_varied(asked: Questions) -> None:
             "learn. Check its thresholds and units, and remember that numbers are rounded to whole ones."
         )
 
-# %% ../../nbs/api/6_runs/05_task_identity.ipynb #afcfcacd
+# %% ../../nbs/api/6_runs/05_task_identity.ipynb #8d54a1ad
 _UNREAD = "grow", "tasks", "__init__", "__post_init__", "__repr__"  # by a rule
-_USUAL = ["id", "name", "lon", "lat", "x", "y", "region"]
 
 
 def _of_world(world: World) -> list[str]:
@@ -80,8 +80,18 @@ def _of_world(world: World) -> list[str]:
     held = {name: each for kind in own[::-1] for name, each in members(kind).items() if name not in _UNREAD}
     usual = {f.name for f in fields(World if own else world)}
     held |= {name: each for name, each in uncached(world, vars(world)).items() if name not in usual}
-    further = isinstance(world, Plane) and set(world.entities) - set(_USUAL)
-    return listing(*held.values(), *([world.entities] if further else []))
+    return listing(*held.values())
+
+# %% ../../nbs/api/6_runs/05_task_identity.ipynb #3b6ab6c1
+def _of_table(asked: Questions) -> list[str]:
+    if not isinstance(world := asked.world, Plane):
+        return []
+    known = replace(world, entities=world.entities.filter(["id", "name", "x", "y", "region"]))
+    if set(world.entities) <= {*known.entities, "lon", "lat"}:
+        with suppress(InputError):
+            if all(np.array_equal(asked.task.answer(known, rows), asked.answers[at]) for at, rows in asked.by_size()):
+                return []
+    return listing(world.entities)
 
 # %% ../../nbs/api/6_runs/05_task_identity.ipynb #3ddf1939
 def _files(task: Task, rule: Frozen, world: World) -> list[str]:
@@ -90,7 +100,7 @@ def _files(task: Task, rule: Frozen, world: World) -> list[str]:
     rule.named = True
     return sorted(f"file {Path(path).name} {contents}" for path, contents in rule.files.items())
 
-# %% ../../nbs/api/6_runs/05_task_identity.ipynb #7305ed89
+# %% ../../nbs/api/6_runs/05_task_identity.ipynb #f2402e94
 @describe_task.register
 def _by_code(given: OwnTask, world: World) -> dict[str, Any]:
     rule, of_world = (task := given.frozen()).rule, _of_world(world)
@@ -102,7 +112,10 @@ def _by_code(given: OwnTask, world: World) -> dict[str, Any]:
     if isinstance(rule, Frozen):
         _check_alone(asked)
         _check_varied(asked)
-    code = rule.code + of_world + _files(task, rule, world) if isinstance(rule, Frozen) else listing(rule) + of_world
-    text = {f.name: getattr(task, f.name) for f in fields(task) if f.name not in ("rule", "strokes", "reference")}
+        code = rule.code + of_world + _of_table(asked) + _files(task, rule, world)
+    else:  # one of ours, such as a ring's
+        code = listing(rule) + of_world
+    unused = {"rule", "strokes", "reference"} | ({"listed"} if not task.listed else set())
+    text = {f.name: getattr(task, f.name) for f in fields(task) if f.name not in unused}
     shown = [part for part in code if part.startswith("def ")]
     return {"fields": text, "source": shown, "identity": digest([text | {"unit": ""}, code, asked.answers.tolist()])}

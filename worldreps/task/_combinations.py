@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Tasks', 'usual_tasks', 'known_tasks', 'get_task', 'get_tasks', 'briefly']
 
-# %% ../../nbs/api/2_task/5_combinations.ipynb #5da18a93
+# %% ../../nbs/api/2_task/5_combinations.ipynb #910877dc
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -14,12 +14,13 @@ from typing import cast
 from .._plumbing.user_code import find
 from ..errors import InputError, check_name
 from ._other_worlds import BY_WORLD
+from ._relations import relations
 from ._seven import TASKS
 from ._surveys import SURVEYS
 from ._task import OwnTask, Task
 from ..world import Plane, World
 
-# %% ../../nbs/api/2_task/5_combinations.ipynb #4f6d64c1
+# %% ../../nbs/api/2_task/5_combinations.ipynb #f188f3a6
 Tasks = str | Task | Iterable[str | Task]
 
 
@@ -27,7 +28,8 @@ def usual_tasks(world: World | None = None) -> dict[str, Task]:
     """A world's own tasks, which "all" stands for."""
     kind = Plane if world is None else type(world)
     built_in = next((tasks for base, tasks in BY_WORLD.items() if issubclass(kind, base)), ())
-    return {task.name: task for task in getattr(world, "tasks", ()) or built_in}
+    own = () if world is None else world.tasks or built_in or relations(world)
+    return {task.name: task for task in own or built_in}
 
 
 def known_tasks(world: World | None = None) -> dict[str, Task]:

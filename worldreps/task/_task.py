@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['Task', 'define_task']
 
-# %% ../../nbs/api/2_task/1_task.ipynb #e47d3aa5
+# %% ../../nbs/api/2_task/1_task.ipynb #5fa54031
 import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,7 +21,7 @@ from .._plumbing.listing import is_ours
 from ..errors import InputError
 from ..world import Plane, World
 
-# %% ../../nbs/api/2_task/1_task.ipynb #697ff12a
+# %% ../../nbs/api/2_task/1_task.ipynb #3a237866
 @dataclass(frozen=True)
 class Task:
     """One kind of question."""
@@ -37,7 +37,7 @@ class Task:
     semicolon: int = 0  # how many cities come before the semicolon, if the text has one
     strokes: Callable[[np.ndarray], list[np.ndarray]] = field(default=lambda points: [points], repr=False)
 
-    # Only a survey has other values for these.
+    # Only a survey has other values for these, or a task whose answer is an entity.
     ranges = tuple[tuple[int, int], ...]()  # the least and greatest value of each option, such as a radius
     template = ""  # what follows the cities, with {} for each option
     spellings = tuple[str, ...]()  # of the options, unless they are numbers
@@ -53,6 +53,11 @@ class Task:
     def is_accuracy(self) -> bool:
         """Whether its score is the share of right replies, and not an error."""
         return bool(self.labels or self.listed)
+
+    @property
+    def asks_facts(self) -> bool:
+        """Whether its answer is an entity that a question may lack, as a person may lack a known mother."""
+        return False
 
     def frozen(self) -> "Task":
         """The task as it is now, whatever later happens to the user's code and data that its rule reads."""
@@ -91,6 +96,8 @@ class Task:
 
     def score(self, replies: Sequence[str], answers: Sequence[int] | np.ndarray) -> float:
         """The accuracy or the mean absolute error of a model's replies."""
+        if self.listed and len(replies):
+            raise InputError(f"The answers of {self.name} are entities. Score them with their questions' `score`.")
         pairs = list(zip(replies, map(int, answers), strict=True))
         if not pairs:
             raise InputError("There are no replies to score.")
@@ -99,7 +106,29 @@ class Task:
         errors = [abs(int(r) - a) if r.isascii() and r.isdigit() else self.worst for r, a in pairs]
         return float(np.mean([min(error, self.worst) for error in errors]))
 
-# %% ../../nbs/api/2_task/1_task.ipynb #3f23c7a3
+# %% ../../nbs/api/2_task/1_task.ipynb #974ad7d6
+def _as_numbers(task: Task, world: World, rows: np.ndarray, given: np.ndarray) -> np.ndarray:
+    answers, most = np.rint(given), len(task.labels) - 1 if task.labels else task.worst
+    if (wrong := ~((answers >= 0) & (answers <= most))).any():
+        cure = "Return a label's index" if task.labels else "Shift or scale them, or raise `worst`"
+        raise InputError(
+            f"The task {task.name} gave {answers[wrong][0]:g} for the {world.nouns[1]} at "
+            f"{(world.latent if world.latent.size else world['name'])[rows[wrong][0]].tolist()}. "
+            f"Its answers must be from 0 to {most}. {cure}."
+        )
+    return answers.astype(np.int64)
+
+
+def _as_entities(task: Task, world: World, given: np.ndarray) -> np.ndarray:
+    """Lists of one row of the world, in which -1 is no answer. `None` has become NaN on its way here."""
+    if (wrong := ~np.isnan(given) & ~np.isin(given, np.arange(len(world)))).any():
+        raise InputError(
+            f"The task {task.name} gave {given[wrong][0]:g}. Its answers must be rows of the world, from 0 to "
+            f"{len(world) - 1}, or None where there is no answer."
+        )
+    return np.nan_to_num(given, nan=-1).astype(np.int64)[:, None]
+
+# %% ../../nbs/api/2_task/1_task.ipynb #7dbbbddb
 _RESERVED = r"all|step|(cpu_)?seconds|(train|test)_loss|probe_(r2|error)|new_.*"  # the other columns of a run's curves
 _WORD = r"(?!.*c_\d)(?!c_)[A-Za-z][A-Za-z0-9_-]{0,29}"
 
@@ -110,6 +139,7 @@ class OwnTask(Task):
 
     degrees: bool = False  # whether its rule takes longitudes and latitudes
     reference: str = ""  # where the command line found it
+    listed: int = field(default=0, repr=False)  # 1 if its answer is an entity
 
     def __post_init__(self) -> None:
         for text in self.name, self.word, *self.labels:
@@ -123,11 +153,16 @@ class OwnTask(Task):
         if not self.sizes or not all(isinstance(size, int) and 1 <= size <= 12 for size in self.sizes):
             raise InputError(f"A question names from 1 to 12 cities, and {self.name} has cities={self.sizes}.")
         numbers = isinstance(self.worst, int) and 0 < self.worst < 10**15 and not (self.labels or self.balanced)
-        if not (numbers or (len(self.labels) == len(set(self.labels)) > 1 and not self.worst)):
+        labels = len(self.labels) == len(set(self.labels)) > 1 and not self.worst
+        if (self.worst or self.labels or self.balanced) if self.listed else not (numbers or labels):
             raise InputError(
                 f"Give {self.name} either `worst`, its largest answer, as a number under 10**15; or two or more "
-                "different `labels`, which may be `balanced`."
+                'different `labels`, which may be `balanced`; or answer="entity".'
             )
+
+    @property
+    def asks_facts(self) -> bool:
+        return bool(self.listed)
 
     def _apply(self, world: World, rows: np.ndarray) -> ArrayLike:
         if not self.degrees:
@@ -141,10 +176,10 @@ class OwnTask(Task):
 
     def answer(self, world: World, rows: np.ndarray) -> np.ndarray:
         if not len(rows):
-            return np.empty(0, np.int64)
+            return np.empty((0, 1) if self.listed else 0, np.int64)
         try:
             with np.errstate(all="ignore"):
-                answers = np.rint(np.asarray(self._apply(world, rows), float))
+                answers = np.asarray(self._apply(world, rows), float)
         except InputError:
             raise
         except Exception as error:
@@ -157,15 +192,7 @@ class OwnTask(Task):
                 f"The task {self.name} must give one answer for each of {len(rows)} questions, and gave an array of "
                 f"shape {answers.shape}. What it is given has a row for each question."
             )
-        most = len(self.labels) - 1 if self.labels else self.worst
-        if (wrong := ~((answers >= 0) & (answers <= most))).any():
-            cure = "Return a label's index" if self.labels else "Shift or scale them, or raise `worst`"
-            raise InputError(
-                f"The task {self.name} gave {answers[wrong][0]:g} for the {world.nouns[1]} at "
-                f"{world.latent[rows[wrong][0]].tolist()}. "
-                f"Its answers must be from 0 to {most}. {cure}."
-            )
-        return answers.astype(np.int64)
+        return _as_entities(self, world, answers) if self.listed else _as_numbers(self, world, rows, answers)
 
 # %% ../../nbs/api/2_task/1_task.ipynb #1ec8c879
 class RowTask(OwnTask):
@@ -174,7 +201,7 @@ class RowTask(OwnTask):
     def _apply(self, world: World, rows: np.ndarray) -> ArrayLike:
         return self.rule(world, rows.copy())
 
-# %% ../../nbs/api/2_task/1_task.ipynb #0859b097
+# %% ../../nbs/api/2_task/1_task.ipynb #5bcbdf77
 def define_task(
     cities: int | Sequence[int] = (),
     worst: float = 0,
@@ -184,24 +211,30 @@ def define_task(
     degrees: bool = False,
     name: str = "",
     entities: int | Sequence[int] = (),
+    answer: Literal["entity"] | None = None,
 ) -> Callable[[Callable[..., ArrayLike]], Task]:
     """A decorator for a function that gives one answer to each of many questions.
 
     With `entities`, it takes the world and rows of it, of shape (questions, entities). With `cities`, it takes their
     coordinates, of shape (questions, cities, coordinates): x and y in grid units or, with `degrees`, longitude and
-    latitude. An answer is a number from 0 to `worst`, or an index into `labels`. The task takes the function's name
-    unless it is given one.
+    latitude. An answer is a number from 0 to `worst`, or an index into `labels`. With `answer="entity"` it is a row of
+    the world, or None for a question that is never to be asked. The task takes the function's name unless it is given
+    one.
     """
     if callable(cities) or bool(np.size(cities)) == bool(np.size(entities)):
         raise InputError("Say how many a question names, as in @define_task(cities=2, worst=1000), or with entities=2.")
     if degrees and np.size(entities):
         raise InputError("degrees goes with cities. A rule over entities can read world['lon'] and world['lat'].")
+    if answer is not None and (answer != "entity" or not np.size(entities)):
+        raise InputError('For an answer that is a row of the world, write @define_task(entities=1, answer="entity").')
     kind, named = (RowTask, entities) if np.size(entities) else (OwnTask, cities)
     most = math.ceil(worst) if isinstance(worst, Real) and math.isfinite(worst) else -1
     sizes = tuple(sorted(set(np.atleast_1d(named).tolist())))
 
     def define(rule: Callable[..., Any]) -> Task:
         word = name or getattr(rule, "__name__", "")
-        return kind(word, word, sizes, rule, tuple(labels), most, unit, balanced, degrees=degrees)
+        return kind(
+            word, word, sizes, rule, tuple(labels), most, unit, balanced, degrees=degrees, listed=int(bool(answer))
+        )
 
     return define

@@ -53,11 +53,11 @@ def entities(**columns: ArrayLike) -> pd.DataFrame:
 
 _STORABLE = "integer", "floating", "boolean", "string"
 
-# %% ../../nbs/api/1_world/1_world.ipynb #bfe3ce8a
-def _coordinates(given: ArrayLike, count: int) -> np.ndarray:
-    latent = np.array(given)
+# %% ../../nbs/api/1_world/1_world.ipynb #01e809c6
+def _coordinates(given: ArrayLike | None, count: int) -> np.ndarray:
+    latent = np.empty((count, 0)) if given is None else np.array(given)
     latent = latent[:, None] if latent.ndim == 1 else latent
-    if latent.ndim != 2 or len(latent) != count or not latent.shape[1] or latent.dtype.kind not in "biuf":
+    if latent.ndim != 2 or len(latent) != count or latent.dtype.kind not in "biuf":
         raise InputError(f"latent needs a row of numbers for each of the {count} entities, and is {latent.shape}.")
     if not np.isfinite(latent).all():
         raise InputError(f"latent is NaN or infinite in row {np.isfinite(latent).all(1).argmin()}. Correct it.")
@@ -67,7 +67,7 @@ def _coordinates(given: ArrayLike, count: int) -> np.ndarray:
 
 
 def flat(points: np.ndarray) -> np.ndarray:
-    """The first two coordinates, which are those that pictures show. A line gets a second one of 0."""
+    """The first two coordinates, which are those that pictures show. Any that are lacking are 0."""
     return np.pad(points, ((0, 0), (0, max(2 - points.shape[1], 0))))[:, :2]
 
 # %% ../../nbs/api/1_world/1_world.ipynb #37f037d7
@@ -78,13 +78,13 @@ def picked(rows: Any, count: int, things: str) -> np.ndarray:
             return chosen
     raise InputError(f"Pick {things} by a mask of {count} flags, or by a list of rows up to {count - 1}, such as [0].")
 
-# %% ../../nbs/api/1_world/1_world.ipynb #c31d6e8d
+# %% ../../nbs/api/1_world/1_world.ipynb #f6bb7aaa
 @dataclass(frozen=True, eq=False, repr=False)
 class World:
     """A table that `entities` made, and `latent`: a row of hidden coordinates for each entity."""
 
     entities: pd.DataFrame
-    latent: Any = None  # an array of shape (entities, coordinates)
+    latent: Any = None  # an array of shape (entities, coordinates), of which there may be none
     id_digits: int = 0  # by default, as many as the IDs have
 
     tasks: ClassVar[Sequence[Any]] = ()  # a subclass may list its own, which are then found by name
@@ -95,7 +95,9 @@ class World:
         if not (isinstance(self.entities, pd.DataFrame) and {"id", "name"} <= set(self.entities)):
             raise InputError("A world starts with its table, as in World(entities(turn=turns), latent=coordinates).")
         latent = _coordinates(self.latent, len(self))
-        table = self.entities if "region" in self.entities else self.entities.assign(region=sectors(*latent.T[:2]))
+        table = self.entities
+        if "region" not in table:
+            table = table.assign(region=sectors(*latent.T[:2]) if latent.size else "No region")
         vars(self).update(entities=table, latent=latent, id_digits=self.id_digits or len(str(table["id"].max())))
 
     def __getstate__(self) -> dict[str, Any]:
