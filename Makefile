@@ -2,13 +2,15 @@
 PYTHON ?= python3
 # Options for JupyterLab, as in: make lab LAB=--no-browser
 LAB ?=
+# The machine that `make wheels` downloads for.
+WHEELS_FOR ?= --python-version 3.12 --platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 # pip compiles on one core, and the libraries' own tests too. A few of their files are for other Pythons, and fail.
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests?/' .venv/lib || true
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo figures models test test-full lint export docs bench lab hooks
+.PHONY: demo figures models test test-full lint export docs bench wheels lab hooks
 
 demo: .venv/.base
 	$(BIN)/worldreps run --out out/demo
@@ -46,6 +48,11 @@ docs: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/worldreps bench --reports reports/benchmarks
+
+# What training and the GPU tests need besides torch, numpy, pandas, scikit-learn and safetensors, for a machine with no network.
+wheels:
+	$(PYTHON) -m pip download --quiet --dest dist/wheels --constraint constraints.txt --only-binary :all: $(WHEELS_FOR) \
+	  chardet cloudpickle filelock psutil pydantic pytest pytest-xdist tqdm typer
 
 lab: .venv/.lab
 	WORLDREPS_RUNS="$${WORLDREPS_RUNS:-$(CURDIR)/runs}" $(BIN)/jupyter lab nbs/guide/explorer.ipynb $(LAB)

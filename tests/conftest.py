@@ -7,17 +7,20 @@ import os
 import shutil
 import subprocess
 from contextlib import ExitStack
+from importlib.util import find_spec
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads
 
 import pytest
-from hypothesis import settings
 from processes import BIN, run_cells, wait_for
 
 gc.set_threshold(50_000)  # or the collector searches PyTorch's objects again and again
 atexit.register(gc.freeze)
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
-settings.load_profile("seeded")
+if find_spec("hypothesis"):  # the GPU tests run on machines that lack it
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+    settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):

@@ -1,5 +1,6 @@
 """Starting, watching and finishing the real commands."""
 
+import json
 import signal
 import subprocess
 import sys
@@ -7,7 +8,6 @@ import time
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
-import nbformat
 import psutil
 
 BIN, ROOT = Path(sys.executable).parent, Path(__file__).parent.parent
@@ -60,9 +60,9 @@ def run_cells(path, parameters, packed=b""):
         (file := NamedTemporaryFile()).write(packed)  # noqa: SIM115 (it goes when we return)
         file.flush()
         parameters = {**parameters, "job_file": file.name}
-    for cell in nbformat.read(path, 4).cells:
-        if "report" in (tags := cell.metadata.get("tags", ())):
+    for cell in json.loads(Path(path).read_bytes())["cells"]:
+        if "report" in (tags := cell["metadata"].get("tags", ())):
             break
-        if cell.cell_type == "code" and not cell.source.startswith("%"):
-            exec(cell.source, names)
+        if cell["cell_type"] == "code" and not (source := "".join(cell["source"])).startswith("%"):
+            exec(source, names)
             names |= parameters if "parameters" in tags else {}

@@ -2,7 +2,9 @@
 
 import platform
 import sys
+import weakref
 from itertools import count
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from torch.nn import functional as F
 
 from worldreps.config import BaseRecipe
 from worldreps.training import Stepper, train
+from worldreps.training._graphs import _Recorder
 from worldreps.training._optimizers import make_optimizers
 
 
@@ -95,6 +98,19 @@ def test_an_attribute_called_members_does_not_make_a_stack(members):
         return model.weight
 
     assert torch.equal(trained(members=members), trained())
+
+
+def test_an_earlier_graph_is_freed_before_the_next_is_recorded(monkeypatch):
+    cuda, alive = MagicMock(), []
+    monkeypatch.setattr("worldreps.training._graphs.torch", MagicMock(cuda=cuda))
+    earlier = _Recorder(list)
+    earlier.function, remains = earlier.__call__, weakref.ref(earlier)  # a cycle, as a stepper and its replay are
+    recorder = _Recorder(lambda: alive.append(remains() is not None))
+    for _ in range(3):
+        recorder()
+    del earlier
+    recorder(), recorder()
+    assert alive == [True, True, True, False] and cuda.graph.call_count == 1
 
 
 AFTER_TRAINING = """

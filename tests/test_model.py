@@ -10,14 +10,14 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from worldreps import model
 from worldreps.analysis import representations
+from worldreps.config import Recipe
 from worldreps.errors import InputError
 from worldreps.job import plan
-from worldreps.model import Architecture, Decoder, _kernels
+from worldreps.model import Architecture, Decoder, _decoder, _kernels
 from worldreps.pretraining import Experiment
 from worldreps.qwen2 import _qwen2_name, to_qwen2
-from worldreps.training._fast import _can_compile, choose_loss, loss_in_c, tree_loss
+from worldreps.training._fast import _can_compile, choose_loss, for_gpu, loss_in_c, tree_loss
 from worldreps.training._loss import Batch, plain_loss
 
 needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")
@@ -149,8 +149,8 @@ def capped(self, tokens, forward=Decoder.forward):
 @pytest.mark.parametrize(
     "edit",
     [
-        (model, "rotate", lambda x, cos, sin: x),
-        (model, "F", SimpleNamespace(silu=F.silu, scaled_dot_product_attention=windowed)),
+        (_decoder, "rotate", lambda x, cos, sin: x),
+        (_decoder, "F", SimpleNamespace(silu=F.silu, scaled_dot_product_attention=windowed)),
         (Decoder, "forward", capped),
     ],
 )
@@ -165,9 +165,18 @@ def test_the_plain_model_can_be_asked_for():
 
 
 def test_a_failure_of_torch_compile_is_a_warning(monkeypatch):
-    monkeypatch.setattr(torch, "compile", lambda function: Mock(side_effect=RuntimeError("no compiler")))
+    monkeypatch.setattr(torch, "compile", lambda function, **how: Mock(side_effect=RuntimeError("no compiler")))
     with pytest.warns(UserWarning, match="no compiler"):
         assert not _can_compile(torch.device("cpu"))
+
+
+def test_a_loss_that_defeats_the_compiler_trains_as_it_is(monkeypatch):
+    failing = Mock(side_effect=torch._dynamo.exc.InternalTorchDynamoError("cannot trace"))
+    monkeypatch.setattr("worldreps.training._fast._can_compile", lambda device: True)
+    monkeypatch.setattr(torch, "compile", lambda function, **how: failing)
+    loss = for_gpu(lambda model, batch: model + batch, Recipe(), torch.device("cpu"))[1]
+    with pytest.warns(UserWarning, match="cannot trace"):
+        assert (loss(1, 2), loss(3, 4), failing.call_count) == (3, 7, 1)
 
 
 def test_bfloat16_does_not_round_the_loss_itself():

@@ -2,12 +2,10 @@
 
 import json
 import os
-import re
 import shutil
 import sys
 import tomllib
 import venv
-from importlib.metadata import distributions
 
 import nbformat
 import numpy as np
@@ -32,6 +30,15 @@ import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """  # of one command's processes, and not of those that earlier tests started
+TRACED = """
+import torch
+from worldreps.model import Architecture, Decoder
+from worldreps.training._loss import Batch, plain_loss
+
+rows = torch.ones(2, 3)
+torch.compile(plain_loss, backend="eager", fullgraph=True)(Decoder(Architecture(layers=1)), Batch(rows.long(), rows))
+print(torch.__version__)
+"""  # as a GPU would trace it
 
 
 def test_a_run_stored_in_format_1_opens_whole():
@@ -91,15 +98,6 @@ def oldest_allowed():
     return [each.partition(",")[0].replace(">=", "==") for each in wanted]
 
 
-def lend_torch(folder):
-    """Links to our PyTorch and its CUDA libraries, which are gigabytes. If they are too new, pip installs others."""
-    folder.mkdir()
-    for each in distributions():
-        if re.match(r"torch$|triton|nvidia|cuda", each.name):
-            for top in {file.parts[0] for file in each.files} - {"..", "__pycache__", *os.listdir(folder)}:
-                (folder / top).symlink_to(each.locate_file(top))
-
-
 @pytest.fixture(scope="module")
 def clean(tmp_path_factory):
     """A folder with a wheel, a git repository of the source, and a new environment with the oldest dependencies."""
@@ -110,10 +108,10 @@ def clean(tmp_path_factory):
     for words in ["init"], ["add", "."], ["commit", "--no-gpg-sign", "--no-verify", "-m", "The source"]:
         call("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", *words, cwd=source)
     venv.create(folder / "env", with_pip=True)
-    lend_torch(folder / "lent")
-    (next(folder.glob("env/lib/*/site-packages")) / "lent.pth").write_text(str(folder / "lent"))
     (folder / "oldest.txt").write_text("\n".join(oldest_allowed()))
-    call(folder / "env/bin/pip", "install", "--no-compile", "-c", folder / "oldest.txt", *folder.glob("*.whl"))
+    # PyTorch's CUDA libraries are gigabytes, which uv unpacks far sooner than pip. UV_TORCH_BACKEND=cpu avoids them.
+    install = BIN / "uv", "pip", "install", "--no-cache", "--python", folder / "env/bin/python"
+    call(*install, "--constraint", folder / "oldest.txt", *folder.glob("*.whl"))
     yield folder
     shutil.rmtree(folder)
 
@@ -129,6 +127,7 @@ def test_a_clean_install_runs_and_sweeps_outside_the_checkout_with_no_compiler(c
     assert from_wheel < set(call(*listing).splitlines())  # so what follows holds of both
     assert "probe R²" in call(tools / "python", "-c", "from worldreps.pretrained import load; print(load())", **bare)
 
+    assert call(tools / "python", "-c", TRACED, **bare).startswith("2.11.")
     assert "  worldreps/_shipped/nbs/benchmarks/speed.ipynb" in from_wheel
     call("worldreps", "run", "--preset", "smoke", "--set", "device=cpu", **bare)
     (folder,) = tmp_path.glob("runs/smoke-*")

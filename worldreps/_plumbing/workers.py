@@ -26,7 +26,7 @@ from distributed.system import MEMORY_LIMIT
 
 from ..errors import InputError
 
-# %% ../../nbs/api/9_appendix/13_workers.ipynb #a63189b9
+# %% ../../nbs/api/9_appendix/13_workers.ipynb #1a10daec
 class Hardware(NamedTuple):
     """The cores and GPUs that a worker sees. Workers that see the same ones compete for them."""
 
@@ -40,7 +40,7 @@ class Hardware(NamedTuple):
         """How many threads can run at once."""
         return min(len(self.cores), self.quota or len(self.cores))
 
-
+# %% ../../nbs/api/9_appendix/13_workers.ipynb #303eccd8
 @cache
 def _torch_has_a_gpu() -> bool:
     """Asked in another process, since a worker needs no PyTorch of its own."""
@@ -64,7 +64,7 @@ def hardware() -> Hardware:
     cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     return Hardware(socket.gethostname(), tuple(sorted(cores)), tuple(_gpus()), dask.system.cpu_count())
 
-# %% ../../nbs/api/9_appendix/13_workers.ipynb #47935900
+# %% ../../nbs/api/9_appendix/13_workers.ipynb #78aed8f8
 def use_threads(count: int) -> dict[str, str]:
     return {f"{library}_NUM_THREADS": str(count) for library in ("OMP", "MKL", "OPENBLAS")}
 
@@ -74,7 +74,7 @@ def asked_threads() -> int | None:
     first = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return int(first) or None if first.isdecimal() else None
 
-
+# %% ../../nbs/api/9_appendix/13_workers.ipynb #bb838ee2
 def share(worker: str, everyone: Mapping[str, tuple[Hardware, int]], threads: int | None = None) -> dict[str, str]:
     """The environment for a worker's kernel, given each worker's hardware and how many jobs it runs at once."""
     mine = everyone[worker][0]
@@ -89,7 +89,7 @@ def share(worker: str, everyone: Mapping[str, tuple[Hardware, int]], threads: in
         environment["CUDA_VISIBLE_DEVICES"] = mine.gpus[queue.index(worker) % len(mine.gpus)]
     return environment
 
-
+# %% ../../nbs/api/9_appendix/13_workers.ipynb #49103fc5
 def _describe(dask_worker: Worker) -> tuple[Hardware, int]:
     return hardware(), dask_worker.state.nthreads
 
@@ -100,8 +100,13 @@ def my_share(threads: int | None = None) -> dict[str, str]:
     everyone = get_client().run(_describe, on_error="ignore")
     return share(me.address, everyone | {me.address: _describe(me)}, threads)
 
-# %% ../../nbs/api/9_appendix/13_workers.ipynb #e2043dcf
-# Dask watches itself many times a second, at a cost that a laptop notices. Our jobs take minutes, in other processes.
+# %% ../../nbs/api/9_appendix/13_workers.ipynb #5e6f8f8a
+def default_workers(gpus: bool = True) -> int:
+    """How many workers suit this machine, allowing each 1.5 GB."""
+    here = hardware()
+    return max(min(gpus and len(here.gpus) or here.usable, MEMORY_LIMIT // 1_500_000_000), 1)
+
+# %% ../../nbs/api/9_appendix/13_workers.ipynb #3f479c1f
 _CALM = {
     "distributed.admin.tick.interval": "1s",
     "distributed.admin.system-monitor.interval": "10s",
@@ -110,15 +115,9 @@ _CALM = {
 }
 
 
-def default_workers(gpus: bool = True) -> int:
-    """How many workers suit this machine, allowing each 1.5 GB."""
-    here = hardware()
-    return max(min(gpus and len(here.gpus) or here.usable, MEMORY_LIMIT // 1_500_000_000), 1)
-
-
 @contextmanager
 def _without_main() -> Iterator[None]:
-    """A new worker would first run the user's script again, and with it the sweep. Ours need nothing from it."""
+    """Hide the user's script from new workers, which need nothing from it."""
     main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
     try:
         yield
@@ -128,7 +127,7 @@ def _without_main() -> Iterator[None]:
 
 @contextmanager
 def _environment_kept() -> Iterator[None]:
-    """Dask sets its workers' thread counts by setting ours."""
+    """Put back the variables that Dask sets."""
     before = dict(os.environ)
     try:
         yield

@@ -20,8 +20,8 @@ from ..model._kernels import build, call
 from ..training import Loss
 from ..training._fast import agrees
 
-# %% ../../nbs/api/9_appendix/19_recurrence.ipynb #b64cac16
-_CODE = r"""
+# %% ../../nbs/api/9_appendix/19_recurrence.ipynb #d4821784
+_TOOLS = r"""
 #define R(x, down) ((rows){x, down})
 #define STEP(x, t) R(x + (t) * W, T * W)
 INLINE vec hyperbolic_tangent(vec x) { return 1.f - 2.f / (1.f + exponential(x + x)); }
@@ -30,7 +30,10 @@ INLINE vec hyperbolic_tangent(vec x) { return 1.f - 2.f / (1.f + exponential(x +
 INLINE void transpose(float *restrict out, const float *w, int64_t m, int64_t k, int64_t down) {
     EACH(j, k) EACH(i, down) out[j * down + i] = i < m ? w[i * k + j] : 0;
 }
+"""
 
+# %% ../../nbs/api/9_appendix/19_recurrence.ipynb #34668680
+_SCORE = r"""
 /* The summed loss of one row. Its logits become their gradient, times `share`. */
 INLINE float score(float *z, const float *given, float share) {
     float targets[V] = {0}, counts[V] = {0}, loss = 0;
@@ -50,7 +53,10 @@ INLINE float score(float *z, const float *given, float share) {
     }
     return loss;
 }
+"""
 
+# %% ../../nbs/api/9_appendix/19_recurrence.ipynb #4a2dcc42
+_FORWARD = r"""
 void learn(int64_t trials, float *inputs, float *targets, float *loss, float *space, float *in, float *bias,
            float *around, float *out, float *out_bias, float *din, float *dbias, float *daround, float *dout,
            float *dout_bias) {
@@ -72,7 +78,10 @@ void learn(int64_t trials, float *inputs, float *targets, float *loss, float *sp
     memcpy(shifts, out_bias, 4 * N);
     transpose(turned, out, N, W, V), product(n, V, W, R(states, W), 1, R(turned, V), R(shifts, 0), R(z, V));
     EACH(i, n) *loss += score(z + i * V, targets + i * N, 1.f / (n * N)) / (n * N);
+"""
 
+# %% ../../nbs/api/9_appendix/19_recurrence.ipynb #a33f6b84
+_BACKWARD = r"""
     EACH(i, n) EACH(j, N) dout_bias[j] += z[i * V + j];
     product(N, W, n, R(z, 1), V, R(states, W), NOTHING, R(dout, W));
     product(n, W, N, R(z, V), 1, R(out, W), NOTHING, R(g, W));
@@ -92,8 +101,9 @@ void learn(int64_t trials, float *inputs, float *targets, float *loss, float *sp
     transpose(din, turned, C, W, C);
 }
 """
+_CODE = _TOOLS + _SCORE + _FORWARD + _BACKWARD
 
-# %% ../../nbs/api/9_appendix/19_recurrence.ipynb #d9ec276e
+# %% ../../nbs/api/9_appendix/19_recurrence.ipynb #ea5ee177
 class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -107,7 +117,7 @@ class _Loss(torch.autograd.Function):
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, None, None, *torch._foreach_mul(ctx.gradients, outer[0])
 
-
+# %% ../../nbs/api/9_appendix/19_recurrence.ipynb #daf6e51d
 def _in_c(library: ctypes.CDLL, space: Tensor, pair: Any, trials: Trials) -> Tensor:
     network, scored = pair["blocks"], trials.scored
     inward, readout = network.body.inward, network.readout

@@ -44,8 +44,8 @@ typedef struct {
 const int64_t work_floats = sizeof(work) / sizeof(float);
 """
 
-# %% ../../nbs/api/9_appendix/09_fused.ipynb #f7d75c26
-_POINTWISE = r"""
+# %% ../../nbs/api/9_appendix/09_fused.ipynb #2c5f454b
+_NORM = r"""
 INLINE vec mean_if_centred(const float *x) {
     vec sum = ZERO;
     if (CENTRED) EACH_VEC(i, W) sum += AT(x + i);
@@ -64,7 +64,10 @@ INLINE void norm_back(float *dx, const float *y, float scale, const float *g) {
     vec mean = mean_if_centred(g), along = dots(g, y, W, 1) * (1.f / W);
     EACH_VEC(i, W) AT(dx + i) += (AT(g + i) - mean - AT(y + i) * along) * scale;
 }
+"""
 
+# %% ../../nbs/api/9_appendix/09_fused.ipynb #413a469d
+_ACTIVATION = r"""
 /* Fill the neurons, and replace each hidden number by its neuron's slope with respect to it. */
 INLINE void activate(state *s) {
     EACH_VEC(i, M) {
@@ -83,8 +86,8 @@ INLINE void activate(state *s) {
 }
 """
 
-# %% ../../nbs/api/9_appendix/09_fused.ipynb #712eec47
-_ATTENTION = r"""
+# %% ../../nbs/api/9_appendix/09_fused.ipynb #aa0c6da4
+_ROTARY = r"""
 /* Rotary embedding, forwards (way = 1) or back (-1), and a scaling. */
 INLINE void turn(float *restrict x, const float *restrict angles, float way, float scale) {
     EACH(i, A / 2) {
@@ -92,7 +95,10 @@ INLINE void turn(float *restrict x, const float *restrict angles, float way, flo
         x[i] = a * c - b * s, x[i + A / 2] = b * c + a * s;
     }
 }
+"""
 
+# %% ../../nbs/api/9_appendix/09_fused.ipynb #99a69d04
+_ATTEND = r"""
 INLINE void attend(float *out, vec *restrict p, const state *s, const int64_t *path, int64_t seen) {
     vec most = ZERO - INFINITY, sum = ZERO, gathered[A / LANES] = {ZERO};
     EACH(j, seen) most = larger(p[j] = dots(s[path[seen - 1]].q, s[path[j]].k, A, H), most);
@@ -104,7 +110,10 @@ INLINE void attend(float *out, vec *restrict p, const state *s, const int64_t *p
     }
     memcpy(out, gathered, sizeof gathered);
 }
+"""
 
+# %% ../../nbs/api/9_appendix/09_fused.ipynb #b898a73c
+_ATTEND_BACK = r"""
 INLINE void attend_back(state *restrict d, const float *dout, const vec *p, const state *restrict s,
                         const int64_t *restrict path, int64_t seen) {
     vec dp[seen], g[A / LANES], q[A / LANES], dq[A / LANES] = {ZERO}, mean = ZERO;
@@ -122,7 +131,7 @@ INLINE void attend_back(state *restrict d, const float *dout, const vec *p, cons
 }
 """
 
-# %% ../../nbs/api/9_appendix/09_fused.ipynb #bb0e6999
+# %% ../../nbs/api/9_appendix/09_fused.ipynb #55e5f171
 _BLOCK = r"""
 #define BLOCK work *t, int l, int64_t n, int64_t m, const float *angles, model *panels, vec *p
 #define ONWARD int last = l == LAYERS - 1; float (*y)[W] = last ? t->ending : t->stream; m = last ? m : n; \
@@ -147,7 +156,10 @@ static void block(BLOCK, model *w) {
     EACH(i, m) EACH_VEC(j, W) AT(y[i] + j) += AT(w->down_bias[l] + j);
     linear(m, M, W, FIELD(s, neurons), panels->down[l], ARRAY(y), ARRAY(y), t->spare);
 }
+"""
 
+# %% ../../nbs/api/9_appendix/09_fused.ipynb #dc0f215e
+_BLOCK_BACK = r"""
 #define BACK(m, in, out, x, name, g) \
     linear_back(m, in, out, FIELD(s, x), panels->name[l], g, dw->name[l], dw->name##_bias[l], FIELD(d, x), t->spare)
 
@@ -168,8 +180,8 @@ static void block_back(BLOCK, model *dw) {
 }
 """
 
-# %% ../../nbs/api/9_appendix/09_fused.ipynb #6ec69a1c
-_LOSS = r"""
+# %% ../../nbs/api/9_appendix/09_fused.ipynb #f4f74795
+_SURPRISE = r"""
 /* The cross-entropy of one token. The logits become their gradient. */
 INLINE float surprise(float *logits, const float *wanted) {
     vec tops = ZERO - INFINITY, sum = ZERO, weight = ZERO, loss = ZERO;
@@ -184,7 +196,10 @@ INLINE float surprise(float *logits, const float *wanted) {
     EACH_VEC(j, V) AT(logits + j) = AT(logits + j) * (weight / sum) - AT(wanted + j);
     return folded(loss, 1)[0] + weight[0] * logf(sum[0]);
 }
+"""
 
+# %% ../../nbs/api/9_appendix/09_fused.ipynb #c1c01fe3
+_LEARN = r"""
 #define MODEL int64_t length, int64_t places, const float *angles, \
     model *w, model *forth, model *back, model *dw, work *t
 
@@ -210,7 +225,10 @@ static double learn(int64_t n, int64_t m, MODEL) {
     }
     return loss;
 }
+"""
 
+# %% ../../nbs/api/9_appendix/09_fused.ipynb #6437736a
+_SHARE = r"""
 void share(int64_t first, int64_t stop, const int64_t *tokens, const float *weights, const int64_t *needed,
            double *loss, MODEL) {
     int64_t n = 0, m = 0, path[N];
@@ -237,7 +255,7 @@ void lay_out(int64_t backward, model *w, model *panels) {
 }
 """
 
-# %% ../../nbs/api/9_appendix/09_fused.ipynb #74a45671
+# %% ../../nbs/api/9_appendix/09_fused.ipynb #1469dac4
 class Layers(NamedTuple):
     """A Transformer's parts. Each list has one for each block."""
 
@@ -263,7 +281,7 @@ class Layers(NamedTuple):
         most = max(384 if width > 96 else 128, -(-len(self.positions) // 64) * 64)
         return sizes | kinds | {"LAYERS": len(self.qkv), "N": most, "EPSILON": self.norm.eps}
 
-
+# %% ../../nbs/api/9_appendix/09_fused.ipynb #f1f28f45
 def _stacked(groups: Sequence[Sequence[nn.Linear]], norms: Sequence[Any] = ()) -> tuple[Tensor, Tensor]:
     """Each block's layers as one matrix and one bias, with the gain and the shift of the norm before them."""
     layers = [layer for group in groups for layer in group]
@@ -278,7 +296,7 @@ def _after(norms: Sequence[Any], weight: Tensor, bias: Tensor) -> tuple[Tensor, 
         bias = bias + (weight * torch.stack([norm.bias for norm in norms])[:, None]).sum(2)
     return weight * torch.stack([norm.weight for norm in norms])[:, None] if norms else weight, bias
 
-
+# %% ../../nbs/api/9_appendix/09_fused.ipynb #757113f9
 def _as_one(layers: Layers, sizes: dict[str, Any]) -> Tensor:
     def side_by_side(x: Tensor, groups: int, after: int) -> Tensor:
         heads = x.view(groups, layers.heads, -1, after).transpose(1, 2)
@@ -293,7 +311,7 @@ def _as_one(layers: Layers, sizes: dict[str, Any]) -> Tensor:
     parts += [head, qkv.new_zeros(unused, width), head_bias, qkv.new_full([unused], -1e30)]
     return torch.cat([part.flatten() for part in (*parts, layers.embedding, layers.positions)])
 
-# %% ../../nbs/api/9_appendix/09_fused.ipynb #d0c6771d
+# %% ../../nbs/api/9_appendix/09_fused.ipynb #a596b926
 @cache
 def _helpers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(256)  # it starts a thread only when it needs one
@@ -312,7 +330,7 @@ def _together(function: Any, calls: Sequence[Sequence[Any]]) -> None:
         for other in others:
             other.result()
 
-
+# %% ../../nbs/api/9_appendix/09_fused.ipynb #60d7f37b
 class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -336,15 +354,17 @@ class _Loss(torch.autograd.Function):
         total = sum(ctx.gradients[1:], ctx.gradients[0])
         return total if outer[0] == 1 else total * outer[0], None, None, None, None, None
 
-# %% ../../nbs/api/9_appendix/09_fused.ipynb #5c71871d
+# %% ../../nbs/api/9_appendix/09_fused.ipynb #87c00563
 def compile_for(layers: Layers, bfloat16: bool = False) -> ctypes.CDLL | None:
     """The code for a model's shape, or None if its sizes do not fill our vectors or this machine cannot build it."""
     sizes = layers.sizes
     if layers.heads > 8 or any(sizes[name] % 16 for name in "WAM") or sizes["W"] > 512:
         return None
-    return build(_SHAPES + _POINTWISE + _ATTENTION + _BLOCK + _LOSS, **sizes, BF16=int(bfloat16))
+    parts = [_SHAPES, _NORM, _ACTIVATION, _ROTARY, _ATTEND, _ATTEND_BACK]
+    parts += [_BLOCK, _BLOCK_BACK, _SURPRISE, _LEARN, _SHARE]
+    return build("".join(parts), **sizes, BF16=int(bfloat16))
 
-
+# %% ../../nbs/api/9_appendix/09_fused.ipynb #ec0eb728
 def fused_loss(layers: Layers, tokens: Tensor, weights: Tensor) -> Tensor:
     """The weighted mean cross-entropy of each token, given those before it. Autocast makes its products bfloat16."""
     sizes, library = layers.sizes, compile_for(layers, torch.is_autocast_enabled("cpu"))

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Recordable', 'Replay']
 
-# %% ../../nbs/api/9_appendix/21_graphs.ipynb #0694c5e9
+# %% ../../nbs/api/9_appendix/21_graphs.ipynb #5663fb69
+import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# %% ../../nbs/api/9_appendix/21_graphs.ipynb #c56aa8c5
+# %% ../../nbs/api/9_appendix/21_graphs.ipynb #34173156
 @dataclass(frozen=True)
 class Recordable:
     """A loss whose batches all have one shape, and that never reads a number back from the device."""
@@ -23,7 +24,7 @@ class Recordable:
     def __call__(self, model: Any, batch: Any) -> Tensor:
         return self.loss(model, batch)
 
-
+# %% ../../nbs/api/9_appendix/21_graphs.ipynb #ef96737d
 class _Recorder:
     """Calls a function three times as it is, which sets up all that it needs. Then it records it, and replays that."""
 
@@ -38,13 +39,15 @@ class _Recorder:
                 self.result = self.function()
             torch.cuda.current_stream().wait_stream(self.stream)
             return self.result
-        if self.calls == 4:  # another thread is pinning the next rows, which must not count as part of the step
+        if self.calls == 4:
+            gc.collect()
+            # Another thread is pinning the next rows, which must not count as part of the step.
             with torch.cuda.graph(self.graph, stream=self.stream, capture_error_mode="thread_local"):
                 self.result = self.function()
         self.graph.replay()
         return self.result
 
-
+# %% ../../nbs/api/9_appendix/21_graphs.ipynb #234fb1f4
 class Replay:
     """A step that takes its batch and its learning rates from tensors that never move."""
 
