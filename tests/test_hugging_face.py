@@ -13,7 +13,7 @@ from worldreps.job import plan
 from worldreps.language_models import name_representations
 from worldreps.pretrained import load
 from worldreps.pretraining import ask, pretrain
-from worldreps.qwen2 import export
+from worldreps.qwen2 import export, to_qwen2
 from worldreps.task import define_task, get_task
 
 EAST = define_task(cities=2, labels=["WEST", "EAST"], name="east")(lambda p: p[:, 1, 0] > p[:, 0, 0])
@@ -46,6 +46,28 @@ def test_so_does_each_kind_of_text_with_a_task_of_ones_own(settings, tmp_path):
     tasks = ["distance", "compass", "count", EAST]
     run = pretrain(plan("smoke", tasks, settings=f"{settings} steps=30 checkpoints=1"), progress=False)
     assert_the_same_replies(run, tmp_path / "model", tasks)
+
+
+@pytest.mark.parametrize(
+    ("name", "slips"),
+    [("laptop", ["dsit({},{})=", "dist({}, {})=", "dist({}é,{})="]), ("demo", ["dist({}7,{})=", "dist({},c_99999)="])],
+)
+def test_a_misspelt_question_gets_no_answer(name, slips, tmp_path):
+    run = load(name)
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(export(run, tmp_path)),
+        AutoTokenizer.from_pretrained(tmp_path),
+    )
+    for slip in slips:
+        with pytest.raises(IndexError):
+            model(**tokenizer(slip.format(run.world.label(0), run.world.label(1)), return_tensors="pt"))
+    with pytest.raises(InputError, match="no token for part"):
+        name_representations(["Paris"], tmp_path)
+
+
+def test_another_network_is_not_exported():
+    with pytest.raises(InputError, match="another network"):
+        to_qwen2(torch.nn.GRU(4, 4))
 
 
 def test_an_export_takes_any_checkpoint_and_replaces_nothing(tmp_path):

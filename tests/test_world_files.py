@@ -181,6 +181,32 @@ def test_names_are_read_as_typed_in_any_windows_code_page(tmp_path, encoding, na
     assert read(tmp_path, text.encode(encoding)).cities.name.tolist() == names.split()
 
 
+@pytest.mark.parametrize(
+    ("raw", "encoding", "shown"),
+    [
+        ("name,lat,lon\nForlì,44.2,12\nSalò,45.6,10.5\nNardò,40.2,18\n".encode("cp1252"), "cp1252", "Forlì"),
+        ("name,lat,lon\nKöln,50.9,7\nMálaga,36.7,-4.4\nZ".encode() + b"\xfcrich,47.4,8.5\n", "", "Köln"),
+        ("name,lat,lon\nМосква,55.8,37.6\nКазань,55.8,49.1\nZ".encode() + b"\xfcrich,47.4,8.5\n", "", "Москва"),
+    ],
+)
+def test_an_unclear_encoding_shows_the_right_reading_and_asks(tmp_path, raw, encoding, shown):
+    for content in raw, zipped({"places.csv": raw}):
+        with pytest.raises(InputError, match=f"unclear: line 2 .*{shown}.*--encoding"):
+            read(tmp_path, content)
+        if encoding:
+            assert read_world(written(tmp_path, content), encoding=encoding)["name"][0] == shown
+
+
+def test_big5_is_read_and_a_given_encoding_is_obeyed_or_refused(tmp_path):
+    names = ["臺北市", "高雄市", "臺中市", "新竹市", "基隆市"]
+    text = "name,lat,lon\n" + "".join(f"{name},2{i}.5,121.5\n" for i, name in enumerate(names))
+    assert read(tmp_path, text.encode("big5"))["name"].tolist() == names
+    assert read_world(written(tmp_path, text.encode("utf-8-sig")), encoding="utf-8")["name"].tolist() == names
+    for encoding in "ascii", "utf-9", "base64":
+        with pytest.raises(InputError, match=f"cannot be read as {encoding}"):
+            read_world(written(tmp_path, text), encoding=encoding)
+
+
 def test_an_accent_far_into_a_file_is_read(tmp_path):
     text = "name,lat,lon\n" + "A place with a long and plain name,1.5,2.5\n" * 8000 + "Köln,50.93,6.95\n"
     for encoding in "utf-8", "cp1252":

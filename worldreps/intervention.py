@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['add_vectors', 'patch', 'answers_if_patched', 'answers_if_moved', 'map_directions', 'along_the_map', 'steer']
 
-# %% ../nbs/api/6_runs/19_intervention.ipynb #de885ee3
+# %% ../nbs/api/6_runs/19_intervention.ipynb #3b1ebafa
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +13,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from .analysis import as_array, representations
+from .analysis._activations import layer_site
 from .analysis._probes import as_matrix, check_same_rows
 from .data import Questions
 from .errors import InputError
@@ -21,7 +22,7 @@ from .pretraining import ask_with_edits
 from .tokens import Tokenizer
 from .world import Plane
 
-# %% ../nbs/api/6_runs/19_intervention.ipynb #e87ecefe
+# %% ../nbs/api/6_runs/19_intervention.ipynb #93ec8764
 def _openings(tokenizer: Tokenizer, questions: Questions, cities: np.ndarray) -> np.ndarray:
     if questions.task.hidden:
         raise InputError(f"A {questions.task.name} question names no city, so there is none to move.")
@@ -32,20 +33,17 @@ def add_vectors(
     model: Decoder, tokenizer: Tokenizer, questions: Questions, vectors: ArrayLike, layer: int
 ) -> list[str]:
     """The model's replies, once each row of `vectors` is added to the representation of that question's first city."""
-    added, width = as_array(vectors, np.float32), model.shape.width
-    if added.shape != (len(questions), 2 * width) or not np.isfinite(added).all():
-        raise InputError(f"vectors must be finite and of shape {(len(questions), 2 * width)}, and are {added.shape}.")
-    if not -model.shape.layers - 1 <= layer <= model.shape.layers:
-        raise InputError(f"There is no layer {layer}. This model has layers 0 to {model.shape.layers}.")
-    end = _openings(tokenizer, questions, questions.cities[:0, 0]).shape[1]
+    site, opening = layer_site(model, layer), _openings(tokenizer, questions, np.zeros(1, int))
+    added, shape = as_array(vectors, np.float32), (len(questions), representations(model, opening, layer).shape[1])
+    if added.shape != shape or not np.isfinite(added).all():
+        raise InputError(f"vectors must be finite and of shape {shape}, and are {added.shape}.")
+    end = opening.shape[1]
 
     def edits(rows: np.ndarray) -> Edits:
-        def add(stream: torch.Tensor) -> torch.Tensor:
-            stream = stream.clone()
-            stream[:, end - 2 : end] += torch.as_tensor(added[rows], device=stream.device).view(-1, 2, width)
-            return stream
+        def add(stream: torch.Tensor) -> None:
+            stream[:, end - 2 : end] += torch.as_tensor(added[rows], device=stream.device).view(len(rows), 2, -1)
 
-        return {f"resid.{layer % (model.shape.layers + 1)}": add}
+        return {site: add}
 
     return ask_with_edits(model, tokenizer, questions, edits)
 
@@ -65,7 +63,7 @@ def patch(model: Decoder, tokenizer: Tokenizer, questions: Questions, donors: Ar
     )
     return add_vectors(model, tokenizer, questions, theirs - ours, layer)
 
-# %% ../nbs/api/6_runs/19_intervention.ipynb #55890349
+# %% ../nbs/api/6_runs/19_intervention.ipynb #acf4975a
 def answers_if_patched(questions: Questions, donors: ArrayLike) -> np.ndarray:
     """The true answers, were each question about the entity in row `donors[i]` in place of its first."""
     rows, answers, rng = _rows_of(questions, donors), questions.answers.copy(), np.random.default_rng(0)
@@ -73,6 +71,16 @@ def answers_if_patched(questions: Questions, donors: ArrayLike) -> np.ndarray:
         patched = np.column_stack([rows[at], cities[:, 1:]])
         answers[at] = questions.task.pose(questions.world, patched, rng, questions.options[at])[1]
     return answers
+
+# %% ../nbs/api/6_runs/19_intervention.ipynb #7d09ffc0
+def _shifts(questions: Questions, shifts: ArrayLike) -> np.ndarray:
+    moves, latent = as_array(shifts, np.float64), questions.world.latent
+    shape, most = (len(questions), latent.shape[1]), max(10_000, 2 * np.ptp(latent, axis=0).max())
+    if moves.shape not in [shape, shape[1:]] or not (np.abs(moves) <= most).all():
+        raise InputError(
+            f"shifts must be one row of {shape[1]} coordinates or {shape[0]} of them, each at most {most:,.0f}."
+        )
+    return np.broadcast_to(moves, shape)
 
 
 def answers_if_moved(questions: Questions, shifts: ArrayLike) -> np.ndarray:
@@ -89,17 +97,7 @@ def answers_if_moved(questions: Questions, shifts: ArrayLike) -> np.ndarray:
         answers[row] = answers_if_patched(moved, [first])[0]
     return answers
 
-
-def _shifts(questions: Questions, shifts: ArrayLike) -> np.ndarray:
-    moves, latent = as_array(shifts, np.float64), questions.world.latent
-    shape, most = (len(questions), latent.shape[1]), max(10_000, 2 * np.ptp(latent, axis=0).max())
-    if moves.shape not in [shape, shape[1:]] or not (np.abs(moves) <= most).all():
-        raise InputError(
-            f"shifts must be one row of {shape[1]} coordinates or {shape[0]} of them, each at most {most:,.0f}."
-        )
-    return np.broadcast_to(moves, shape)
-
-# %% ../nbs/api/6_runs/19_intervention.ipynb #816e9c60
+# %% ../nbs/api/6_runs/19_intervention.ipynb #9a1bb14b
 def map_directions(features: ArrayLike, places: ArrayLike) -> np.ndarray:
     """How `features` change, by least squares, for one unit of each coordinate: (coordinates, features)."""
     x, y = as_matrix(places, "places", 3), as_matrix(features, "features", 3)
@@ -109,7 +107,7 @@ def map_directions(features: ArrayLike, places: ArrayLike) -> np.ndarray:
         raise InputError("The places lie on one line, so they give no direction for each coordinate.")
     return directions
 
-
+# %% ../nbs/api/6_runs/19_intervention.ipynb #6e33ca9b
 def along_the_map(
     model: Decoder, tokenizer: Tokenizer, questions: Questions, shifts: ArrayLike, layer: int
 ) -> np.ndarray:

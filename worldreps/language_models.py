@@ -36,7 +36,30 @@ def _open(model: str | Path, untrained: bool) -> tuple[Any, Any]:
         ) from error
     return tokenizer, (network.get_encoder() if network.config.is_encoder_decoder else network).float().eval()
 
-# %% ../nbs/api/9_appendix/15_language_models.ipynb #050eea24
+# %% ../nbs/api/9_appendix/15_language_models.ipynb #189ff82c
+def _encoded(texts: list[str], tokenizer: Any, vocabulary: int) -> tuple[list[list[int]], list[int]]:
+    """Each text's tokens, and the position at which to read it."""
+    encoded = tokenizer(texts, return_special_tokens_mask=True)
+    for text, tokens, special in zip(texts, encoded.input_ids, encoded.special_tokens_mask):
+        if all(special) or len(tokens) > tokenizer.model_max_length:
+            raise InputError(f"The text {text[:60]!r} is empty, or longer than this model reads. Change that name.")
+        if max(tokens) >= vocabulary:
+            raise InputError(f"This model has no token for part of {text[:60]!r}. Change the name or the template.")
+    return encoded.input_ids, [np.flatnonzero(np.logical_not(mask))[-1] for mask in encoded.special_tokens_mask]
+
+# %% ../nbs/api/9_appendix/15_language_models.ipynb #a9f14f12
+@torch.no_grad()
+def _states(network: Any, tokens: list[list[int]], positions: list[int]) -> np.ndarray:
+    lengths, states = np.array(list(map(len, tokens))), dict[int, torch.Tensor]()
+    for length in np.unique(lengths):
+        alike = np.flatnonzero(lengths == length)
+        for rows in np.array_split(alike, -(-len(alike) // 64)):
+            batch = torch.tensor([tokens[row] for row in rows], device=network.device)
+            hidden = torch.stack(network(batch, output_hidden_states=True).hidden_states).cpu()
+            states |= {row: hidden[:, place, positions[row]].clone() for place, row in enumerate(rows)}
+    return torch.stack([states[row] for row in range(len(tokens))], dim=1).numpy()
+
+# %% ../nbs/api/9_appendix/15_language_models.ipynb #f0a35aca
 def name_representations(
     names: Iterable[str],
     model: str | Path = "openai-community/gpt2",
@@ -54,17 +77,4 @@ def name_representations(
     if not texts:
         raise InputError('Give a list of names, such as world.cities["name"].')
     tokenizer, network = _open(model, untrained)
-    encoded = tokenizer(texts, return_special_tokens_mask=True)
-    lengths, most = np.array(list(map(len, encoded.input_ids))), tokenizer.model_max_length
-    for text, length, special in zip(texts, lengths, encoded.special_tokens_mask):
-        if all(special) or length > most:
-            raise InputError(f"The text {text[:60]!r} is empty, or longer than this model reads. Change that name.")
-    last, states = [np.flatnonzero(np.logical_not(mask))[-1] for mask in encoded.special_tokens_mask], dict[int, Any]()
-    with torch.no_grad():
-        for length in np.unique(lengths):
-            alike = np.flatnonzero(lengths == length)
-            for rows in np.array_split(alike, -(-len(alike) // 64)):
-                tokens = torch.tensor([encoded.input_ids[row] for row in rows], device=device)
-                hidden = torch.stack(network.to(device)(tokens, output_hidden_states=True).hidden_states).cpu()
-                states |= {row: hidden[:, place, last[row]].clone() for place, row in enumerate(rows)}
-    return torch.stack([states[row] for row in range(len(texts))], dim=1).numpy()
+    return _states(network.to(device), *_encoded(texts, tokenizer, network.get_input_embeddings().num_embeddings))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['to_qwen2', 'export']
 
-# %% ../nbs/api/9_appendix/14_qwen2.ipynb #a1499c6e
+# %% ../nbs/api/9_appendix/14_qwen2.ipynb #072613e0
 import copy
 import json
 import re
@@ -19,11 +19,11 @@ from ._plumbing.files import write_file, write_json
 from ._plumbing.text_tables import markdown
 from ._runs.folders import writable
 from .errors import InputError, check_extra
-from .model import EPSILON, Decoder
+from .model import EPSILON, Architecture, Decoder
 from .store import Run
 from .tokens import BOS, EOS, PAD
 
-# %% ../nbs/api/9_appendix/14_qwen2.ipynb #4ddd8793
+# %% ../nbs/api/9_appendix/14_qwen2.ipynb #d391d373
 _RENAMES = [
     (r"^blocks", "model.layers"),
     (r"\.([qkvo])\.", r".self_attn.\1_proj."),
@@ -42,7 +42,7 @@ def _qwen2_name(name: str) -> str:
         name = re.sub(ours, theirs, name)
     return name
 
-
+# %% ../nbs/api/9_appendix/14_qwen2.ipynb #6e58c27b
 _NOT_QWEN2 = (
     "The model has been edited, and {} than Qwen2, so an export would be another model. Undo the edit, or use the "
     "run's safetensors with your own model's code."
@@ -57,20 +57,15 @@ def _check_twin(model: Decoder, twin: Any) -> None:
     if (twin(tokens).logits[..., : expected.shape[-1]] - expected).norm() > 1e-4 * expected.norm():
         raise InputError(_NOT_QWEN2.format("computes other logits"))
 
-# %% ../nbs/api/9_appendix/14_qwen2.ipynb #966d9b3b
-def to_qwen2(model: Decoder) -> Any:
-    """A `Qwen2ForCausalLM` with a copy of the model's weights."""
-    check_extra("hf", "transformers")
-    from transformers import Qwen2Config, Qwen2ForCausalLM
+# %% ../nbs/api/9_appendix/14_qwen2.ipynb #be9a90f9
+def _their_config(shape: Architecture) -> Any:
+    from transformers import Qwen2Config
 
-    if not model.shape.is_qwen2:
+    if not shape.is_qwen2:
         raise InputError(
             "Qwen2 has only positions=rotary, norm=rms and feed_forward=swiglu. Use the run's safetensors."
         )
-    shape, weights = model.shape, {_qwen2_name(name): weight for name, weight in model.state_dict().items()}
-    head = weights["lm_head.weight"]
-    weights["lm_head.weight"] = torch.cat([head, head.mean(0).expand(shape.vocabulary - len(head), -1)])
-    config = Qwen2Config(
+    return Qwen2Config(
         vocab_size=shape.vocabulary,
         hidden_size=shape.width,
         intermediate_size=shape.mlp,
@@ -82,20 +77,44 @@ def to_qwen2(model: Decoder) -> Any:
         tie_word_embeddings=False,
         use_cache=False,
     )
-    twin = Qwen2ForCausalLM(config)
+
+# %% ../nbs/api/9_appendix/14_qwen2.ipynb #c90e8295
+def _as_decoder(model: torch.nn.Module) -> Decoder:
+    if not isinstance(model, Decoder):
+        raise InputError(
+            "Only the built-in decoder is a Qwen2, and this is another network. Use the run's safetensors."
+        )
+    return model
+
+
+def to_qwen2(model: torch.nn.Module) -> Any:
+    """A `Qwen2ForCausalLM` with a copy of a decoder's weights."""
+    check_extra("hf", "transformers")
+    from transformers import Qwen2ForCausalLM
+
+    model = _as_decoder(model)
+    twin = Qwen2ForCausalLM(_their_config(model.shape))
+    weights = {_qwen2_name(name): weight for name, weight in model.state_dict().items()}
+    head = weights["lm_head.weight"]
+    weights["lm_head.weight"] = torch.cat([head, head.mean(0).expand(model.shape.vocabulary - len(head), -1)])
     if {name: w.shape for name, w in twin.state_dict().items()} != {name: w.shape for name, w in weights.items()}:
         raise InputError(_NOT_QWEN2.format("has other weights"))
     twin.load_state_dict(weights)
     _check_twin(model, twin.to(head.device))
     return twin
 
-# %% ../nbs/api/9_appendix/14_qwen2.ipynb #a19296e3
+# %% ../nbs/api/9_appendix/14_qwen2.ipynb #db7c330c
 def _their_tokenizer(run: Run) -> Any:
+    from tokenizers import AddedToken, pre_tokenizers
     from transformers import Qwen2Tokenizer
 
     ours, special = run.tokenizer, {f"{name}_token": f"<{name}>" for name in ("pad", "unk", "bos", "eos")}
-    theirs = Qwen2Tokenizer(dict(ours.index), [], add_bos_token=True, padding_side="left", **special)
-    theirs.add_tokens([word for word in ours.vocabulary[EOS + 1 :] if len(word) > 1])
+    left_out = {"paper": "", "compact": "c_)", "city": ")"}[ours.form]
+    refused = sorted(set(pre_tokenizers.ByteLevel.alphabet()) - {*ours.vocabulary, *left_out})
+    index = {word: token for token, word in enumerate([*ours.vocabulary, *refused])}
+    theirs = Qwen2Tokenizer(index, [], add_bos_token=True, padding_side="left", **special)
+    words = [word for word in ours.vocabulary[EOS + 1 :] if len(word) > 1]
+    theirs.add_tokens([AddedToken(word, single_word=word.startswith("c_")) for word in words])
     for question in run.examples.question:
         if theirs(question).input_ids != [BOS, *ours.spell(question)]:
             raise InputError(
@@ -103,7 +122,7 @@ def _their_tokenizer(run: Run) -> Any:
             )
     return theirs
 
-# %% ../nbs/api/9_appendix/14_qwen2.ipynb #50a661b4
+# %% ../nbs/api/9_appendix/14_qwen2.ipynb #08556943
 _CARD = """# {name}
 
 A Qwen2 model that answers geometry questions about the cities in `cities.csv`, exported from worldreps at step
@@ -112,42 +131,46 @@ The built-in cities are from GeoNames, CC BY 4.0.
 
 Write a city as `c_` and its ID in {digits} digits, and a question as in `{question}`. Generate
 greedily, with `max_new_tokens` as below: an answer need not end with `<eos>`.
+A character, word or city that the model does not know gets a token beyond its vocabulary, so the model stops with an
+index error. Write no spaces.
 
 {table}
 """
 
 
-def _write(run: Run, step: int | None, folder: Path) -> None:
-    model, world, names = run.model(step), run.world, run.metrics["baselines"]
-    lengths = {name: run.tokenizer.longest_answer(world, run.task(name)) for name in names}
-    twin, unwritten = to_qwen2(model), range(model.head.out_features, model.shape.vocabulary)
-    for config in twin.config, twin.generation_config:
-        config.use_cache, config.pad_token_id, config.bos_token_id, config.eos_token_id = True, PAD, BOS, EOS
-    twin.generation_config.suppress_tokens = list(unwritten) or None
-    twin.save_pretrained(folder)
-    config = json.loads((folder / "config.json").read_text("utf-8"))  # transformers 4 ignores rope_parameters
-    write_json(folder / "config.json", config | {"rope_theta": model.shape.rope_base})
-    _their_tokenizer(run).save_pretrained(folder)
-    step = int(run.config.steps if step is None else step)
+def _write_card(run: Run, step: int, folder: Path) -> None:
+    lengths = {name: run.tokenizer.longest_answer(run.world, run.task(name)) for name in run.metrics["baselines"]}
     about = {"name": run.folder.name, "step": step, "command": run.record["command"]}
     table = markdown(
         {"task": name, "opens with": f"`{run.task(name).word}(`", "max_new_tokens": n} for name, n in lengths.items()
     )
-    card = _CARD.format(**about, digits=world.id_digits, question=run.examples.question[0], table=table)
+    card = _CARD.format(**about, digits=run.world.id_digits, question=run.examples.question[0], table=table)
     write_file(folder / "README.md", card)
-    write_file(folder / "cities.csv", world.to_csv())
+    write_file(folder / "cities.csv", run.world.to_csv())
     write_json(folder / "worldreps.json", {"format": 1, **about, "max_new_tokens": lengths})
 
+# %% ../nbs/api/9_appendix/14_qwen2.ipynb #a56374d1
+def _write_model(model: Decoder, twin: Any, folder: Path) -> None:
+    for config in twin.config, twin.generation_config:
+        config.use_cache, config.pad_token_id, config.bos_token_id, config.eos_token_id = True, PAD, BOS, EOS
+    twin.generation_config.suppress_tokens = list(range(model.head.out_features, model.shape.vocabulary)) or None
+    twin.save_pretrained(folder)
+    config = json.loads((folder / "config.json").read_text("utf-8"))  # transformers 4 ignores rope_parameters
+    write_json(folder / "config.json", config | {"rope_theta": model.shape.rope_base})
 
+# %% ../nbs/api/9_appendix/14_qwen2.ipynb #4c00df09
 def export(run: Run, folder: str | Path, step: int | None = None) -> Path:
     """Write a run's last checkpoint, or that at `step`, to a folder that `transformers` loads, and return its path."""
     check_extra("hf", "transformers")
-    to_qwen2(run.model(step))  # a wrong step or an edited model is refused before any folder is made
+    model = _as_decoder(run.model(step))
+    twin, tokenizer = to_qwen2(model), _their_tokenizer(run)
     target = writable(folder, "the model")
     if any(target.iterdir()):
         raise InputError(f"{folder} holds other files, which this might overwrite. Choose an empty or a new folder.")
     with tempfile.TemporaryDirectory() as draft:
-        _write(run, step, Path(draft))
+        _write_model(model, twin, Path(draft))
+        _write_card(run, int(run.config.steps if step is None else step), Path(draft))
+        tokenizer.save_pretrained(draft)
         for file in Path(draft).iterdir():
             write_file(target / file.name, file.read_bytes())
     return target

@@ -31,11 +31,15 @@ def layer_site(model: "Tapped", layer: int) -> str:
         raise InputError(f"There is no layer {layer}. This model has layers 0 to {len(sites) - 1}.")
     return sites[int(layer)]
 
-# %% ../../nbs/api/5_analysis/5_activations.ipynb #f1e4438b
+# %% ../../nbs/api/5_analysis/5_activations.ipynb #fb93aaa3
 def _read(model: "Tapped", prompts: np.ndarray, sites: list[str], positions: Sequence[int]) -> list[np.ndarray]:
     """For each of some sites: (prompts, positions, width)."""
     import torch  # here, so that the measures can be used without it
 
+    if getattr(prompts, "ndim", 0) != 2:
+        raise InputError(
+            "prompts must be rows of tokens. Make them with worldreps.circuits.as_tokens(tokenizer, text)."
+        )
     length, kept = prompts.shape[1], {site: list[torch.Tensor]() for site in sites}
     if not len(positions) or not all(-length <= position < length for position in positions):
         raise InputError(f"Cannot read the positions {positions}. These prompts have positions 0 to {length - 1}.")

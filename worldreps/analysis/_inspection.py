@@ -35,11 +35,11 @@ def _by_site(activations: ArrayLike, items: int) -> tuple[np.ndarray, str]:
         f"activations must have the shape (layers, items, positions, width) with {items} items, not {x.shape}."
     )
 
-# %% ../../nbs/api/5_analysis/3_inspection.ipynb #09068865
+# %% ../../nbs/api/5_analysis/3_inspection.ipynb #5d397179
 def probe_sites(
     activations: ArrayLike, targets: ArrayLike, groups: ArrayLike | None = None, seed: int = 0
 ) -> pd.DataFrame:
-    """Held-out R² at each layer and position of what `streams` returns, or at each position of one cached activation."""
+    """Held-out R² at each layer and position of what `streams` returns, or of one cached activation."""
     y, rows = as_matrix(targets, "targets", 10), []
     (x, first), shuffled = _by_site(activations, len(y)), np.random.default_rng(seed).permutation(y)
     if groups is not None and joined(np.arange(len(y)), groups).max() < 4:

@@ -20,7 +20,14 @@ from ..errors import InputError
 from .networks import Network, Recurrent
 from .theory import r_squared
 
-# %% ../../nbs/api/8_papers/5_evidence/05_analysis.ipynb #de4d450a
+# %% ../../nbs/api/8_papers/5_evidence/05_analysis.ipynb #00a73649
+def _regions(y: np.ndarray, extra: int) -> list[np.ndarray]:
+    """A mask of the rows in each region that is to be held out."""
+    if extra:
+        return [((y > 0) == signs).all(1) for signs in np.unique(y[-extra:] > 0, axis=0)]
+    return [(y > 0) @ [1, 2] == quadrant for quadrant in range(4)] if y.shape[1] == 2 else list((y > 0).T)
+
+# %% ../../nbs/api/8_papers/5_evidence/05_analysis.ipynb #282032b7
 def _pair(states: ArrayLike, latents: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     x, y = as_matrix(states, "states", 40), as_matrix(latents, "latents", 40)
     check_same_rows(x, y)
@@ -35,7 +42,13 @@ def _scores(x: np.ndarray, y: np.ndarray, fit: np.ndarray, held: np.ndarray, rid
     fits, unit = Ridge(centred[fit], y[fit] - mean), np.square(centred[fit]).sum(0).mean() or 1.0
     return np.array([r_squared(centred[held] @ fits.weights(r * unit) + mean, y[held]) for r in ridges])
 
+# %% ../../nbs/api/8_papers/5_evidence/05_analysis.ipynb #5726f2ab
+def _best_ridge(x: np.ndarray, y: np.ndarray, fitted: np.ndarray, held: np.ndarray, others: list[np.ndarray]) -> float:
+    ridges, others = np.logspace(-5, 1, 13), others[:3] or [y[:, 0] > -0.25]
+    tried = [_scores(x, y, fitted & ~held & ~other, ~held & other, ridges) for other in others]
+    return float(ridges[np.mean(tried, axis=0).argmax()])
 
+# %% ../../nbs/api/8_papers/5_evidence/05_analysis.ipynb #146cec19
 def ood_probe(states: ArrayLike, latents: ArrayLike, ridge: float | None = None, extra: int = 0) -> float:
     """The median r² on a region that the probe never saw. `ridge` is a penalty, over the states' variance.
 
@@ -46,18 +59,12 @@ def ood_probe(states: ArrayLike, latents: ArrayLike, ridge: float | None = None,
         raise InputError(f"ridge={ridge} is impossible. It must be a positive number.")
     if not 0 <= extra < len(x):
         raise InputError(f"extra={extra} is impossible. It must be fewer than the {len(x)} rows, and not negative.")
-    x, fitted, scores = standardised(x)[0], np.arange(len(x)) < len(x) - extra, []
-    scored = ~fitted if extra else fitted
-    orthants = [((y > 0) == signs).all(1) for signs in np.unique(y[scored] > 0, axis=0)] if extra else []
-    quadrant = (y > 0) @ 2.0 ** np.arange(y.shape[1])
-    regions = orthants or ([quadrant == number for number in range(4)] if y.shape[1] == 2 else list((y > 0).T))
+    if np.abs(y).max() > 0.5 + 1e-6 or np.ptp(y, axis=0).min() < 0.5:
+        raise InputError("The latents must fill the cube from -0.5 to 0.5, whose variance r² assumes. Rescale them.")
+    x, fitted, regions, scores = standardised(x)[0], np.arange(len(x)) < len(x) - extra, _regions(y, extra), []
     for number, held in enumerate(regions):
-        ridges = np.logspace(-5, 1, 13) if ridge is None else np.array([ridge])
-        if ridge is None:
-            others = (regions[number + 1 :] + regions[:number])[:3] or [y[:, 0] > -0.25]
-            tried = [_scores(x, y, fitted & ~held & ~other, ~held & other, ridges) for other in others]
-            ridges = ridges[[np.mean(tried, axis=0).argmax()]]
-        scores.append(_scores(x, y, fitted & ~held, scored & held, ridges)[0])
+        penalty = ridge or _best_ridge(x, y, fitted, held, regions[number + 1 :] + regions[:number])
+        scores.append(_scores(x, y, fitted & ~held, held & ~fitted if extra else held, np.array([penalty]))[0])
     return float(np.median(scores))
 
 # %% ../../nbs/api/8_papers/5_evidence/05_analysis.ipynb #f0c92889
@@ -98,7 +105,7 @@ def selectivity(responses: ArrayLike, latents: ArrayLike) -> np.ndarray:
     """Each unit's correlation with each latent: (units, latents). It is 0 for a unit that never changes."""
     return correlations(*_pair(responses, latents))
 
-# %% ../../nbs/api/8_papers/5_evidence/05_analysis.ipynb #a71a8045
+# %% ../../nbs/api/8_papers/5_evidence/05_analysis.ipynb #21c03961
 class FixedPoints(NamedTuple):
     states: np.ndarray  # (points, units)
     speeds: np.ndarray  # how far each still moves in a step; it is a true fixed point only if this is 0
@@ -110,7 +117,18 @@ class FixedPoints(NamedTuple):
         with np.errstate(divide="ignore"):
             return 1 / abs(np.log(abs(1 + self.eigenvalues)))
 
+# %% ../../nbs/api/8_papers/5_evidence/05_analysis.ipynb #4e900c9a
+@torch.enable_grad()
+def _settled(rnn: Recurrent, drive: torch.Tensor, starts: np.ndarray, steps: int) -> torch.Tensor:
+    r = torch.tensor(starts, dtype=torch.float32, requires_grad=True)
+    optimizer = torch.optim.Adam([r], 0.01)
+    for _ in range(steps):
+        (r.grad,) = torch.autograd.grad((rnn.update(r, drive) - r).square().mean(), r)
+        optimizer.step()
+    return r.detach()
 
+# %% ../../nbs/api/8_papers/5_evidence/05_analysis.ipynb #f955ed0b
+@torch.no_grad()
 def fixed_points(
     network: Network, held: torch.Tensor, visited: ArrayLike, steps: int = 10_000, push: float = 6
 ) -> FixedPoints:
@@ -119,18 +137,12 @@ def fixed_points(
         raise InputError("Only the leaky and the non-leaky RNN have fixed points of their state alone.")
     rng, known, drive = np.random.default_rng(0), as_array(visited), rnn.inward(held).detach()
     starts = known[rng.integers(len(known), size=128)] + rng.uniform(0, push, (128, known.shape[1]))
-    r = torch.tensor(starts, dtype=torch.float32, requires_grad=True)
-    optimizer = torch.optim.Adam([r], 0.01)
-    with torch.enable_grad():
-        for _ in range(steps):
-            (r.grad,) = torch.autograd.grad((rnn.update(r, drive) - r).square().mean(), r)
-            optimizer.step()
+    r = _settled(rnn, drive, starts, steps)
 
     def motion(state: torch.Tensor) -> torch.Tensor:
         return rnn.update(state[None], drive)[0] - state
 
-    with torch.no_grad():
-        speeds, groups = torch.vmap(motion)(r).norm(dim=1).numpy(), DBSCAN(0.5, min_samples=1).fit_predict(r.detach())
-        best = [int(np.where(groups == group, speeds, np.inf).argmin()) for group in np.unique(groups)]
-        values = np.linalg.eigvals(torch.vmap(torch.func.jacrev(motion))(r[best]).numpy())
-        return FixedPoints(r[best].numpy(), speeds[best], np.take_along_axis(values, abs(values).argsort(1), 1))
+    speeds, groups = torch.vmap(motion)(r).norm(dim=1).numpy(), DBSCAN(0.5, min_samples=1).fit_predict(r)
+    best = [int(np.where(groups == group, speeds, np.inf).argmin()) for group in np.unique(groups)]
+    values = np.linalg.eigvals(torch.vmap(torch.func.jacrev(motion))(r[best]).numpy())
+    return FixedPoints(r[best].numpy(), speeds[best], np.take_along_axis(values, abs(values).argsort(1), 1))

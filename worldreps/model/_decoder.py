@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Architecture', 'Tapped', 'Decoder']
 
-# %% ../../nbs/api/3_model/1_decoder.ipynb #237546d5
+# %% ../../nbs/api/3_model/1_decoder.ipynb #fb9979c5
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..errors import check_name
+from ..errors import InputError, check_name
 
 # %% ../../nbs/api/3_model/1_decoder.ipynb #07a7d580
 @dataclass(frozen=True)
@@ -52,9 +52,23 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     a, b = x.chunk(2, dim=-1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
 
-# %% ../../nbs/api/3_model/1_decoder.ipynb #7aac095c
+# %% ../../nbs/api/3_model/1_decoder.ipynb #ccc62aff
 EPSILON = 1e-6
-Edits = Mapping[str, Callable[[Tensor], Tensor]]
+Edits = Mapping[str, Callable[[Tensor], Tensor | None]]
+
+
+def _edited(site: str, x: Tensor, edit: Callable[[Tensor], Tensor | None]) -> Tensor:
+    about, copy = f"{site}, whose shape is {tuple(x.shape)}", x.clone()
+    try:
+        result = edit(copy)
+    except IndexError as error:
+        raise InputError(f"The edit of {about}, failed: {error}. Heads and positions count from 0.") from error
+    if result is None or (getattr(result, "shape", None) != x.shape and not torch.equal(copy, x)):
+        return copy  # it was edited in place, and at most the edited part was returned
+    try:
+        return torch.as_tensor(result, device=x.device).to(x.dtype).expand_as(x)
+    except (RuntimeError, TypeError, ValueError):
+        raise InputError(f"The edit of {about}, must return a tensor of that shape, or nothing.") from None
 
 
 @dataclass(frozen=True)
@@ -64,9 +78,9 @@ class Tap:
     edits: Edits
 
     def __call__(self, site: str, x: Tensor) -> Tensor:
-        return self.edits[site](x) if site in self.edits else x
+        return _edited(site, x, self.edits[site]) if site in self.edits else x
 
-
+# %% ../../nbs/api/3_model/1_decoder.ipynb #b7085470
 def _norm(shape: Architecture) -> nn.Module:
     return nn.LayerNorm(shape.width, EPSILON) if shape.norm == "layer" else nn.RMSNorm(shape.width, EPSILON)
 
@@ -111,7 +125,7 @@ class Block(nn.Module):
         neurons = F.silu(self.gate(normed)) * self.up(normed) if self.gated else F.gelu(self.up(normed))
         return tap(f"resid.{n}", x + tap(f"mlp.{n}", self.down(tap(f"neurons.{n}", neurons))))
 
-# %% ../../nbs/api/3_model/1_decoder.ipynb #4ea638ba
+# %% ../../nbs/api/3_model/1_decoder.ipynb #97b9696c
 class Tapped(nn.Module):
     """A network whose activations can be read and replaced by name."""
 
@@ -133,6 +147,8 @@ class Tapped(nn.Module):
 
     def run_with_cache(self, tokens: Tensor, edits: Edits | None = None) -> tuple[Tensor, dict[str, Tensor]]:
         """The output, and the activation at every site, after any `edits`."""
+        if isinstance(tokens, str):
+            raise InputError("A network takes tokens. Make them with worldreps.circuits.as_tokens(tokenizer, text).")
         cache, edit = dict[str, Tensor](), self._tap(edits)
 
         def keep(site: str, x: Tensor) -> Tensor:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NAMED', 'Ring', 'Sphere', 'Tree', 'Space', 'named_world', 'read_world', 'as_data', 'from_data']
 
-# %% ../../nbs/api/1_world/5_others.ipynb #814eeb63
+# %% ../../nbs/api/1_world/5_others.ipynb #26679d18
 import heapq
 import warnings
 from collections.abc import Iterable
@@ -20,9 +20,8 @@ from ..errors import InputError, check_name
 from ._cities import MADE_UP, Plane, made_up_world, plane_of, real_world
 from ._grid import Grid, fit_grid, lay_out
 from ._places import Columns, read_places
-from ._regions import palette
 from ._sheets import MAX_ROWS
-from ._world import World, add_atlantis, entities, flat, random_ids
+from ._world import World, entities, random_ids
 
 # %% ../../nbs/api/1_world/5_others.ipynb #414fd581
 class Ring(World):
@@ -122,10 +121,13 @@ def named_world(name: str, size: int = 200, seed: int = 0, id_digits: int = 4) -
     world = Ring.of(rng.random(size)) if name == "ring" else Tree.of(_sprouts([1], size, rng))
     return _with_ids(world, seed, id_digits)
 
-# %% ../../nbs/api/1_world/5_others.ipynb #c7881762
-def read_world(path: str | Path, seed: int = 0, columns: Columns = "", id_digits: int = 4) -> World:
-    """Every place in a CSV, xlsx, GeoNames or GeoJSON file. `columns` may name some, as in "lat=Breite,lon=Länge"."""
-    places = read_places(path, columns)
+# %% ../../nbs/api/1_world/5_others.ipynb #d549ef96
+def read_world(path: str | Path, seed: int = 0, columns: Columns = "", id_digits: int = 4, encoding: str = "") -> World:
+    """Every place in a CSV, xlsx, GeoNames or GeoJSON file. `columns` may name some, as in "lat=Breite,lon=Länge".
+
+    A text file's `encoding`, such as "cp1252", is detected unless it is given.
+    """
+    places = read_places(path, columns, encoding)
     if "z" in places:
         points = places[["x", "y", "z"]].to_numpy()
         points = points - (points.min(0) + points.max(0)) / 2

@@ -19,7 +19,7 @@ from .._plumbing.text_tables import unguarded
 from ..errors import InputError, check_name, counted
 from ._sheets import Row, Sheet, check_rows, read_sheets
 
-# %% ../../nbs/api/9_appendix/05_places.ipynb #f6185870
+# %% ../../nbs/api/9_appendix/05_places.ipynb #f5aefb39
 Columns = Mapping[str, str] | str
 _USUAL = {
     "name": "name cityname placename city place town",
@@ -45,7 +45,7 @@ def parse_columns(columns: Columns) -> dict[str, str]:
         raise InputError("Name the columns of lat and lon, or those of x and y, but not both.")
     return named
 
-
+# %% ../../nbs/api/9_appendix/05_places.ipynb #55ee3d5f
 def _key(title: str) -> str:
     return re.sub(r"\(.*\)|\[.*\]|[\W_]", "", title.lower())
 
@@ -69,7 +69,7 @@ def _pairs(header: list[str], named: Mapping[str, str]) -> list[tuple[str, str]]
     wanted = [pair for pair in _PAIRS if named.keys() & set(pair)] or _PAIRS
     return [pair for pair in wanted if all(_find(role, header, named) for role in pair)]
 
-# %% ../../nbs/api/9_appendix/05_places.ipynb #54a92f53
+# %% ../../nbs/api/9_appendix/05_places.ipynb #a67cce66
 def _no_header(sheets: list[Sheet], named: Mapping[str, str], path: Path) -> InputError:
     pair = _PAIRS[bool(named.keys() & {"x", "y"})]
     rows = [cells for sheet in sheets for _, cells in sheet.head] or [[""]]
@@ -85,7 +85,7 @@ def _no_header(sheets: list[Sheet], named: Mapping[str, str], path: Path) -> Inp
         f"is {','.join(best)[:200]!r}. Add one, or name the columns: --columns lat=COLUMN,lon=COLUMN"
     )
 
-
+# %% ../../nbs/api/9_appendix/05_places.ipynb #581b7478
 def _header(sheets: list[Sheet], named: Mapping[str, str], path: Path) -> tuple[Sheet, Row]:
     if "sheet" in named:
         if not sheets[0].name:
@@ -126,7 +126,7 @@ def _columns(header: list[str], rows: list[Row], named: Mapping[str, str]) -> di
     texts = (i for i in range(len(header)) if i not in found.values() and filled(i, r"[^\d\s.,:/+-]") > 0.5)
     return found if "name" in found or (first := next(texts, None)) is None else found | {"name": first}
 
-# %% ../../nbs/api/9_appendix/05_places.ipynb #875d6ce7
+# %% ../../nbs/api/9_appendix/05_places.ipynb #8fad9188
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:E[-+]?\d+)?"
 _PART = r"\d+(?:\.\d*)?"
 _DEGREES = re.compile(
@@ -142,7 +142,7 @@ _DEGREES = re.compile(
 def _plain(cell: str) -> str:
     return re.sub("[\u2212\u2013]", "-", unguarded(cell).upper().replace("\xa0", " "))
 
-
+# %% ../../nbs/api/9_appendix/05_places.ipynb #78dc4f97
 def _degrees(cell: str, axis: str) -> float:
     text, signs = _plain(cell).replace(",", "."), "+-NS" if axis == "latitude" else "+-EW"
     match = _DEGREES.fullmatch(text) if len(cell) < 50 and not re.fullmatch(r"[-+]?\d+[ -]\d+", text) else None
@@ -159,7 +159,7 @@ def _degrees(cell: str, axis: str) -> float:
         raise InputError(f"the longitude {cell} is outside both -180 to 180 and 0 to 360. Correct it")
     return value
 
-# %% ../../nbs/api/9_appendix/05_places.ipynb #3f0b7423
+# %% ../../nbs/api/9_appendix/05_places.ipynb #e6c55950
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _PLANAR = {
     mark: re.compile(
@@ -180,7 +180,7 @@ def _decimal_mark(cells: list[str], separator: str) -> str | None:
         return ","  # the other reading is the same world, a thousand times as large
     return "." if not with_commas and (separator in ("", ",") or len(marked) in (0, len(cells))) else None
 
-
+# %% ../../nbs/api/9_appendix/05_places.ipynb #58929c21
 def _planar(cell: str, axis: str, mark: str | None) -> float:
     text = _plain(cell)
     if mark is None and _GROUPED.fullmatch(text):
@@ -209,14 +209,14 @@ def _place(cells: list[str], columns: dict[str, int], mark: str | None) -> dict[
         return row | {axis: _planar(row[axis], axis, mark) for axis in "xyz" if axis in row}
     return row | {"lat": _degrees(row["lat"], "latitude"), "lon": _degrees(row["lon"], "longitude")}
 
-# %% ../../nbs/api/9_appendix/05_places.ipynb #ca0cd905
+# %% ../../nbs/api/9_appendix/05_places.ipynb #fa611524
 def _check_width(cells: list[str], header: list[str], columns: dict[str, int]) -> None:
     width = max(i for i, cell in enumerate(header) if cell) + 1
     coordinates = (cells[i] for role, i in columns.items() if role not in ("name", "region"))
     if any(cells[width:]) or (len(cells) > len(header) and any(cell.lstrip("+-").isdigit() for cell in coordinates)):
         raise InputError(f"it has more cells than the header's {width}. Put quotes round any value with a comma in it")
 
-
+# %% ../../nbs/api/9_appendix/05_places.ipynb #75744859
 def _joined(cells: list[str], columns: dict[str, int]) -> list[str] | None:
     """The row as it would be if its degrees had decimal commas, or None if they cannot have."""
     joined = list(cells)
@@ -257,7 +257,7 @@ def _check_signs(header: list[str], rows: list[Row], columns: dict[str, int], pl
                     f"Write such values as -33.87 or 33.87 {minus[0]}"
                 )
 
-# %% ../../nbs/api/9_appendix/05_places.ipynb #05f529ae
+# %% ../../nbs/api/9_appendix/05_places.ipynb #c45276d5
 def _rows_named(rows: list[Row], chosen: np.ndarray, unit: str) -> str:
     numbers = [str(rows[i][0]) for i in np.flatnonzero(chosen)]
     more = f" and {len(numbers) - 30:,} more" * (len(numbers) > 30)
@@ -272,7 +272,7 @@ def _signed_longitudes(lon: pd.Series, rows: list[Row], unit: str) -> pd.Series:
         )
     return lon.where(lon <= 180, (lon - 360).round(12))
 
-
+# %% ../../nbs/api/9_appendix/05_places.ipynb #2f9b62d7
 def _check_origin(places: pd.DataFrame, rows: list[Row], unit: str) -> None:
     points = places.filter(["x", "y", "z", "lon", "lat"]).to_numpy()
     if not (zero := ~points.any(1)).any():
@@ -287,7 +287,7 @@ def _check_origin(places: pd.DataFrame, rows: list[Row], unit: str) -> None:
             f"{_rows_named(rows, zero, unit)}. Correct or remove each, or write 0.00001 if it is really there"
         )
 
-
+# %% ../../nbs/api/9_appendix/05_places.ipynb #c6be8a07
 def _check_order(header: list[str], rows: list[Row], found: dict[str, int], places: pd.DataFrame, unit: str) -> None:
     own = {role: [1 + i for i in _find(role, ["", *header[2:]], {})][:1] for role in ("lat", "lon")}
     if header[0] != "@lon" or found.get("lon") != 0 or not all(own.values()):
@@ -301,7 +301,7 @@ def _check_order(header: list[str], rows: list[Row], found: dict[str, int], plac
             f"lat={header[own['lat'][0]]},lon={header[own['lon'][0]]}"
         )
 
-# %% ../../nbs/api/9_appendix/05_places.ipynb #39a41d98
+# %% ../../nbs/api/9_appendix/05_places.ipynb #98ca05df
 @contextmanager
 def _at(path: Path, sheet: Sheet, number: int) -> Iterator[None]:
     """Say where an error is."""
@@ -311,11 +311,11 @@ def _at(path: Path, sheet: Sheet, number: int) -> Iterator[None]:
         where = [str(path), sheet.name and f"sheet {sheet.name}", number and f"{sheet.unit} {number}"]
         raise InputError(f"{', '.join(part for part in where if part)}: {error}.") from None
 
-
-def read_places(path: str | Path, columns: Columns = "") -> pd.DataFrame:
+# %% ../../nbs/api/9_appendix/05_places.ipynb #d0879770
+def read_places(path: str | Path, columns: Columns = "", encoding: str = "") -> pd.DataFrame:
     """Every row's name, its lat and lon or else its x, y and any z, and its region if the file has those."""
     path, named = Path(path).expanduser(), parse_columns(columns)
-    sheet, (start, header) = _header(read_sheets(path), named, path)
+    sheet, (start, header) = _header(read_sheets(path, encoding), named, path)
     if not (rows := list(sheet.after(start))):
         raise InputError(f"The world file {path} has a header but no cities. Add a {sheet.unit} for each.")
     check_rows(len(rows), path, spare=0)

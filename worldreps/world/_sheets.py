@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_ROWS', 'MAX_BYTES', 'Row', 'Sheet', 'check_rows', 'read_sheets']
 
-# %% ../../nbs/api/9_appendix/04_sheets.ipynb #42588670
+# %% ../../nbs/api/9_appendix/04_sheets.ipynb #ed205a68
 import csv
 import io
 import json
@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import islice
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,7 +26,7 @@ import chardet
 from ..errors import InputError
 from ._regions import region_of
 
-# %% ../../nbs/api/9_appendix/04_sheets.ipynb #bdf9785e
+# %% ../../nbs/api/9_appendix/04_sheets.ipynb #84820fe9
 MAX_ROWS, MAX_BYTES = 1_000_000, 300_000_000
 _HEAD = 50  # the header must be among so many rows
 Row = tuple[int, list[str]]  # its number, as its owner would count it, and its cells
@@ -46,7 +47,7 @@ def _tidied(rows: Iterable[tuple[int, Iterable[Any]]]) -> Iterator[Row]:
         if any(cells):
             yield number, cells
 
-
+# %% ../../nbs/api/9_appendix/04_sheets.ipynb #36d3b09c
 def check_rows(count: int, path: Path, spare: int = _HEAD) -> None:
     """Refuse too many rows. A quick count, which includes titles and the header, may have some to `spare`."""
     if count > MAX_ROWS + spare:
@@ -57,20 +58,49 @@ def _check_bytes(count: int, path: Path) -> None:
     if count > MAX_BYTES:
         raise InputError(f"{path} holds more than the limit of {MAX_BYTES // 10**6} MB. Remove rows or columns.")
 
-# %% ../../nbs/api/9_appendix/04_sheets.ipynb #499a3f63
-_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp874", "cp932", "gb18030", "cp949"]
+# %% ../../nbs/api/9_appendix/04_sheets.ipynb #fbdb33d8
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp874", "cp932", "gb18030", "cp949", "big5"]
 _ENCODINGS += [f"cp{page}" for page in range(1250, 1259)]
 
 
-def _decoded(raw: bytes, path: Path) -> str:
+def _likely_encodings(raw: bytes) -> list[str]:
+    """The best encoding, then its rivals."""
+    ranked = chardet.detect_all(raw, ignore_threshold=True, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)
+    least = 0.7 * ranked[0]["confidence"]
+    best, *rivals = [(each["encoding"] or "").lower() for each in ranked if each["confidence"] >= least]
+    sound = len(raw.decode("utf-8", "ignore")) - len(raw.decode("ascii", "ignore"))
+    stray = len(raw.decode("utf-8", "replace")) - len(raw.decode("utf-8", "ignore"))
+    return [best, *["utf-8"] * (0 < stray <= sound and not best.startswith("utf-16")), *rivals]
+
+# %% ../../nbs/api/9_appendix/04_sheets.ipynb #24f53584
+def _check_rival(text: str, best: str, other: str, rival: str, path: Path) -> None:
+    for number, (ours, theirs) in enumerate(zip(text.splitlines(), other.splitlines()), 1):
+        if ours != theirs:
+            start = max(len(commonprefix([ours, theirs])) - 20, 0)
+            cure = "Mend the bytes that are not UTF-8" if rival == "utf-8" else "Save it as UTF-8"
+            raise InputError(
+                f"The encoding of {path} is unclear: line {number} has {ours[start : start + 40]!r} in {best}, and "
+                f"{theirs[start : start + 40]!r} in {rival}. {cure}, or say which is right with --encoding "
+                "(encoding= in Python)."
+            )
+
+# %% ../../nbs/api/9_appendix/04_sheets.ipynb #4b1d48b1
+def _decoded(raw: bytes, path: Path, encoding: str = "") -> str:
+    best, *rivals = [encoding] if encoding else _likely_encodings(raw)
     try:
-        return raw.decode(chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)["encoding"] or "")
-    except (UnicodeDecodeError, LookupError):
-        raise InputError(
-            f"{path} is not a text file that we can read, or a workbook. Save it as xlsx, or as CSV in UTF-8."
-        ) from None
+        text = raw.decode(best)
+    except (UnicodeError, LookupError) as error:
+        cause = (
+            f"cannot be read as {encoding} ({error})"
+            if encoding
+            else "is not a text file that we can read, or a workbook"
+        )
+        raise InputError(f"{path} {cause}. Save it as xlsx or as CSV in UTF-8, or give its --encoding.") from None
+    for rival in filter(None, rivals):
+        _check_rival(text, best, raw.decode(rival, "replace"), rival, path)
+    return text.removeprefix("\ufeff")
 
-
+# %% ../../nbs/api/9_appendix/04_sheets.ipynb #34458927
 def _is_a_row(line: str, separator: str) -> bool:
     """Whether a line has two cells that could be coordinates, as a line of an address has not."""
     cells = line.split(separator)
@@ -95,10 +125,10 @@ def _delimited(lines: list[str], separator: str, path: Path, start: int) -> Iter
     except csv.Error as error:
         raise InputError(f"{path}, line {line}: {error}. Look for a quotation mark that is not closed.") from None
 
-
+# %% ../../nbs/api/9_appendix/04_sheets.ipynb #6edd0e68
 def _separated(lines: list[str], separator: str, path: Path) -> Sheet:
     split = partial(_split, delimiter=separator)
-    alone = ((n, next(split([line[:100_000]]))) for n, line in enumerate(lines, 1))  # a title's quote spoils no other
+    alone = ((n, next(split([line[:100_000]]))) for n, line in enumerate(lines, 1))
     head = list(islice(_tidied(alone), _HEAD))
     return Sheet(head, lambda start: _tidied(_delimited(lines, separator, path, start)), separator=separator)
 
@@ -119,7 +149,7 @@ def _geonames(lines: list[str], path: Path) -> Sheet:
     width = 4 if len({cells[3] for _, cells in rows}) > 1 else 3
     return Sheet([(0, ["name", "lat", "lon", "region"][:width])], lambda start: _tidied(rows))
 
-# %% ../../nbs/api/9_appendix/04_sheets.ipynb #9271e6bd
+# %% ../../nbs/api/9_appendix/04_sheets.ipynb #bbedd66e
 def _point(feature: Any) -> list[Any]:
     match feature:
         case {"geometry": {"type": "Point", "coordinates": [x, y, *_]}}:
@@ -130,7 +160,7 @@ def _point(feature: Any) -> list[Any]:
             raise InputError(f"it is a {kind}, and only points are places. Replace it by its centre, or remove it")
     raise InputError("it has no point. Give it a geometry with two coordinates, or remove it")
 
-
+# %% ../../nbs/api/9_appendix/04_sheets.ipynb #6911cd2e
 def _features(text: str, path: Path) -> tuple[list[Any], bool]:
     """A file's features, and whether it says that they are in degrees."""
     check_rows(text.count('"Feature"'), path)
@@ -147,7 +177,7 @@ def _features(text: str, path: Path) -> tuple[list[Any], bool]:
             return whole, True
     raise InputError(f"{path} is JSON, but has no features. Export it as a GeoJSON FeatureCollection of points.")
 
-
+# %% ../../nbs/api/9_appendix/04_sheets.ipynb #218c79d2
 def _geojson(text: str, path: Path) -> Sheet:
     (features, in_degrees), rows = _features(text, path), []
     for number, feature in enumerate(features, 1):
@@ -162,7 +192,7 @@ def _geojson(text: str, path: Path) -> Sheet:
     header = [*(["@lon", "@lat"] if in_degrees else ["@x", "@y"]), *names]
     return Sheet([(0, header)], lambda start: _tidied(table), "feature")
 
-# %% ../../nbs/api/9_appendix/04_sheets.ipynb #9a904013
+# %% ../../nbs/api/9_appendix/04_sheets.ipynb #e848744f
 def _unmerged(rows: Iterable[Row], merged: dict[int, list[tuple[int, int]]]) -> Iterator[Row]:
     """Repeat a cell down the rows that it covers. `merged` has, by first row, each one's column and last row."""
     spans: dict[int, tuple[int, str]] = {}
@@ -183,7 +213,7 @@ def _merged(xml: bytes) -> dict[int, list[tuple[int, int]]]:
         merged.setdefault(int(first), []).append((column_index_from_string(column.decode()) - 1, int(last)))
     return merged
 
-
+# %% ../../nbs/api/9_appendix/04_sheets.ipynb #0f1bb7a9
 def _cells(raw: bytes, name: str, formulas: bool, merged: dict, path: Path, start: int) -> Iterator[Row]:
     def values(saved: bool) -> Iterator[tuple[Any, ...]]:
         sheet = _book(raw, saved)[name]
@@ -205,7 +235,7 @@ def _book(raw: bytes, saved: bool = True) -> Any:
     with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which we do not read
         return load_workbook(io.BytesIO(raw), read_only=True, data_only=saved)
 
-
+# %% ../../nbs/api/9_appendix/04_sheets.ipynb #d0074a69
 def _workbook(raw: bytes, archive: zipfile.ZipFile, path: Path) -> list[Sheet]:
     formulas, sheets = False, []
     for member in archive.namelist():
@@ -218,8 +248,8 @@ def _workbook(raw: bytes, archive: zipfile.ZipFile, path: Path) -> list[Sheet]:
         sheets.append(Sheet(list(islice(after(0), _HEAD)), after, "row", sheet.title))
     return sheets
 
-# %% ../../nbs/api/9_appendix/04_sheets.ipynb #d48f04cb
-def _unpacked(raw: bytes, path: Path) -> list[Sheet]:
+# %% ../../nbs/api/9_appendix/04_sheets.ipynb #f35683a9
+def _unpacked(raw: bytes, path: Path, encoding: str) -> list[Sheet]:
     try:
         archive = zipfile.ZipFile(io.BytesIO(raw))
         _check_bytes(sum(member.file_size for member in archive.infolist()), path)
@@ -233,9 +263,9 @@ def _unpacked(raw: bytes, path: Path) -> list[Sheet]:
         raise InputError(f"{path} is a damaged workbook or archive ({error}). Save it again.") from None
     if text is None:
         raise InputError(f"{path} is neither an xlsx workbook nor an archive of one file. Save it as xlsx or CSV.")
-    return _of_text(_decoded(text, path), path)
+    return _of_text(_decoded(text, path, encoding), path)
 
-# %% ../../nbs/api/9_appendix/04_sheets.ipynb #70883c0b
+# %% ../../nbs/api/9_appendix/04_sheets.ipynb #34baf945
 def _of_text(text: str, path: Path) -> list[Sheet]:
     if not text.strip():
         raise InputError(f"The world file {path} is empty. It needs the header name,lat,lon and a line for each city.")
@@ -247,8 +277,8 @@ def _of_text(text: str, path: Path) -> list[Sheet]:
         return [_geonames(lines, path)]
     return [_separated(lines, separator, path) for separator in ",;\t|"]
 
-
-def read_sheets(path: Path) -> list[Sheet]:
+# %% ../../nbs/api/9_appendix/04_sheets.ipynb #5ce0353d
+def read_sheets(path: Path, encoding: str = "") -> list[Sheet]:
     """Each way in which a file might be a table."""
     try:
         _check_bytes(path.stat().st_size, path)
@@ -257,4 +287,6 @@ def read_sheets(path: Path) -> list[Sheet]:
     except OSError as error:
         raise InputError(f"Cannot read the world file {path}: {error.strerror}. Check the path.") from None
     _check_bytes(len(raw), path)  # a pipe has no size beforehand
-    return _unpacked(raw, path) if raw.startswith(b"PK\x03\x04") else _of_text(_decoded(raw, path), path)
+    if raw.startswith(b"PK\x03\x04"):
+        return _unpacked(raw, path, encoding)
+    return _of_text(_decoded(raw, path, encoding), path)
