@@ -127,3 +127,8 @@ def test_a_mistaken_file_is_refused(text, cause, tmp_path):
     (tmp_path / "facts.csv").write_text(text)
     with pytest.raises(InputError, match=cause):
         read_triples(tmp_path / "facts.csv")
+
+
+def test_a_file_is_read_in_the_encoding_that_is_named(tmp_path):
+    (tmp_path / "facts.csv").write_text("head,relation,tail\nŁódź,in,Polska\n", "cp1250")
+    assert read_triples(tmp_path / "facts.csv", encoding="cp1250")["name"].tolist() == ["Polska", "Łódź"]

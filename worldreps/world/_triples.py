@@ -38,7 +38,7 @@ def from_triples(triples: Iterable[Sequence[Any]] | pd.DataFrame, seed: int = 0,
     ids, digits = random_ids(len(names), np.random.default_rng(seed), id_digits)
     return World(entities(name=np.array(names, object), **columns).assign(id=ids), id_digits=digits)
 
-# %% ../../nbs/api/1_world/8_triples.ipynb #03988f80
+# %% ../../nbs/api/1_world/8_triples.ipynb #1494c6e2
 _HEADERS = ("head", "relation", "tail"), ("subject", "predicate", "object"), ("source", "relation", "target")
 
 
@@ -52,14 +52,14 @@ def _header(sheets: list[Sheet]) -> tuple[Sheet, int, list[int]] | None:
     return None
 
 
-def has_triples(path: str | Path) -> bool:
+def has_triples(path: str | Path, encoding: str = "") -> bool:
     """Whether a file has the header of a table of triples."""
-    return _header(read_sheets(Path(path))) is not None
+    return _header(read_sheets(Path(path), encoding)) is not None
 
-# %% ../../nbs/api/1_world/8_triples.ipynb #e391add4
-def read_triples(path: str | Path, seed: int = 0, id_digits: int = 4) -> World:
+# %% ../../nbs/api/1_world/8_triples.ipynb #20363124
+def read_triples(path: str | Path, seed: int = 0, id_digits: int = 4, encoding: str = "") -> World:
     """The world of a CSV or xlsx file with the columns head, relation and tail, or subject, predicate and object."""
-    if not (found := _header(read_sheets(path := Path(path)))):
+    if not (found := _header(read_sheets(path := Path(path), encoding))):
         raise InputError(f"{path} has no header that names its triples. Start it with the line head,relation,tail")
     (sheet, start, columns), triples = found, list[list[str]]()
     width = len(dict(sheet.head)[start])
