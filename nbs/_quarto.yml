@@ -67,22 +67,4 @@ website:
       - section: Benchmarks
         contents: benchmarks/*
       - section: The source
-        contents:
-          - section: "1. World"
-            contents: api/1_world/**
-          - section: "2. Task"
-            contents: api/2_task/**
-          - section: "3. Model"
-            contents: api/3_model/**
-          - section: "4. Training"
-            contents: api/4_training/**
-          - section: "5. Analysis"
-            contents: api/5_analysis/**
-          - section: "6. Runs"
-            contents: api/6_runs/**
-          - section: "7. Studies"
-            contents: api/7_studies/**
-          - section: "8. Papers"
-            contents: api/8_papers/**
-          - section: "9. Appendix"
-            contents: api/9_appendix/**
+        contents: api/** # prepare_site.py lists these, in the order of their numbers

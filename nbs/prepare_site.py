@@ -6,6 +6,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 SOURCE = Path("../nbs")
 
 
@@ -20,9 +22,31 @@ def copy_reports() -> None:
         index.write_text(f"---\ntitle: {json.dumps(title)}\n---\n{text}", "utf-8")
 
 
+def listed(folder: Path, numbered: bool = True) -> list[Any]:
+    """A folder's part of the sidebar. Quarto's own would put every subfolder after the last notebook."""
+    entries: list[Any] = []
+    for path in sorted(folder.iterdir()):
+        if path.suffix == ".ipynb":
+            entries.append(path.relative_to(SOURCE).as_posix())
+        elif path.name[0].isdigit() and any(path.glob("*.ipynb")):
+            number, _, name = path.name.partition("_")
+            title = f"{number}. " * numbered + name.replace("_", " ").capitalize()
+            entries.append({"section": title, "contents": listed(path, numbered=False)})
+    return entries
+
+
+def write_sidebar() -> None:
+    config = yaml.safe_load((SOURCE / "_quarto.yml").read_bytes())
+    config["website"]["sidebar"]["contents"][-1]["contents"] = listed(SOURCE / "api")
+    Path("_quarto.yml").write_text(yaml.safe_dump(config, sort_keys=False), "utf-8")
+
+
 def prepare_cell(cell: dict[str, Any], original: str) -> None:
     """Mark an exported cell for site.scss. Pass HTML off as Markdown, or Quarto fetches jQuery and RequireJS for it."""
-    if original.startswith("#| export"):
+    if original.startswith("#| default_exp"):
+        module = original.split()[2].removesuffix(".__init__")
+        cell.update(cell_type="markdown", source=f"The blue cells are the whole of `worldreps.{module}`.")
+    elif original.startswith("#| export"):
         cell["metadata"]["classes"] = "exported"
     for output in cell.get("outputs", []):
         if html := output.get("data", {}).get("text/html"):
@@ -38,6 +62,7 @@ def prepare_notebook(page: Path) -> None:
 
 
 copy_reports()
+write_sidebar()
 for page in list(Path().rglob("*.ipynb")):
     if (SOURCE / page).exists():
         prepare_notebook(page)
