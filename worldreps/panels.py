@@ -55,7 +55,7 @@ def legend(owner: Any, *entries: Any, **options: Any) -> None:
     place = {"facecolor": "none"} if isinstance(owner, Axes) else {"loc": "outside lower center", "frameon": False}
     owner.legend(*entries, **{"fontsize": "small", "title_fontsize": "small"} | place | options)
 
-# %% ../nbs/api/5_analysis/4_panels.ipynb #25fcb8e4
+# %% ../nbs/api/5_analysis/4_panels.ipynb #902013ac
 def _plainly(value: float, position: int) -> str:
     return f"{value:,.6g}" if 1e-4 <= abs(value) < 1e6 or not value else f"{value:.0e}".replace("e+0", "e")
 
@@ -91,7 +91,8 @@ def render(
     files = {}
     for kind, metadata in [("png", dict(about)), ("pdf", {})][: 1 + pdf]:
         buffer = io.BytesIO()
-        figure.savefig(buffer, format=kind, dpi=dpi, bbox_inches="tight", pad_inches=0.01, metadata=metadata)
+        with matplotlib.rc_context({"pdf.fonttype": 42}):  # TrueType, since journals refuse the usual Type 3
+            figure.savefig(buffer, format=kind, dpi=dpi, bbox_inches="tight", pad_inches=0.01, metadata=metadata)
         files[kind] = buffer.getvalue()
     return files
 
