@@ -143,7 +143,13 @@ def test_with_groups_the_penalty_is_that_of_scikit_learns_grouped_search():
 def test_copies_stay_together_across_groups():
     x, y = np.random.default_rng(0).normal(size=(2, 60, 60))
     rows = np.tile(np.arange(60), 2)
-    assert probe(x[rows], y[rows], groups=np.arange(120)).r2 < 0
+    assert probe(x[rows], y[rows], groups=np.arange(120)).r2 < 0.02
+    (x, y), groups = linear(n=100), np.arange(100) // 20
+    x[::20], y[::20] = x[0], y[0]  # one row is in every group, as a common last token of a name is
+    assert probe(x, y, groups=groups).r2 > 0.9
+    with pytest.raises(InputError, match="in every group"):
+        probe(x[np.arange(100) % 10], y, groups=groups)
+    assert probe_sites(x[np.arange(100) % 10, None], y, groups).r2_new_groups.isna().all()
 
 
 @pytest.mark.parametrize("classes", [2, 3])

@@ -6,7 +6,7 @@
 __all__ = ['probe_sites', 'intrinsic_dimension', 'breadth', 'effective_rank', 'answer_gradients', 'subspace_of',
            'outside_subspace']
 
-# %% ../../nbs/api/5_analysis/3_inspection.ipynb #5292077e
+# %% ../../nbs/api/5_analysis/3_inspection.ipynb #20b93a94
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -15,7 +15,15 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from ._activations import layer_sites, stacked
-from ._probes import as_array, as_matrix, check_same_rows, copies_in, joined, probe, standardised
+from worldreps.analysis._probes import (
+    as_array,
+    as_matrix,
+    can_hold_out,
+    check_same_rows,
+    copies_in,
+    probe,
+    standardised,
+)
 from ..errors import InputError
 
 if TYPE_CHECKING:
@@ -35,20 +43,18 @@ def _by_site(activations: ArrayLike, items: int) -> tuple[np.ndarray, str]:
         f"activations must have the shape (layers, items, positions, width) with {items} items, not {x.shape}."
     )
 
-# %% ../../nbs/api/5_analysis/3_inspection.ipynb #5d397179
+# %% ../../nbs/api/5_analysis/3_inspection.ipynb #a054a1e4
 def probe_sites(
     activations: ArrayLike, targets: ArrayLike, groups: ArrayLike | None = None, seed: int = 0
 ) -> pd.DataFrame:
     """Held-out R² at each layer and position of what `streams` returns, or of one cached activation."""
     y, rows = as_matrix(targets, "targets", 10), []
     (x, first), shuffled = _by_site(activations, len(y)), np.random.default_rng(seed).permutation(y)
-    if groups is not None and joined(np.arange(len(y)), groups).max() < 4:
-        raise InputError("Holding out whole groups needs at least five of them.")
     for layer, position in np.ndindex(x.shape[0], x.shape[2]):
         features = x[layer, :, position].astype(np.float64)
         if not np.isfinite(features).all() or (copies := copies_in(features)).max() >= 4:
             scores = [probe(features, each, seed).r2 for each in (y, shuffled)]
-            apart = groups is not None and joined(copies, groups).max() >= 4
+            apart = groups is not None and can_hold_out(copies, groups)
             rows.append([layer, position, *scores, probe(features, y, seed, groups).r2 if apart else np.nan])
     return pd.DataFrame(rows, columns=[first, "position", "r2", "r2_shuffled", "r2_new_groups"])
 

@@ -6,9 +6,8 @@
 __all__ = ['as_array', 'as_matrix', 'check_same_rows', 'standardised', 'correlations', 'copies_in', 'Ridge', 'ridge', 'Probe',
            'CategoryProbe', 'probe_category', 'probe', 'probe_among', 'pca', 'probe_view']
 
-# %% ../../nbs/api/5_analysis/1_probes.ipynb #a0334d6a
+# %% ../../nbs/api/5_analysis/1_probes.ipynb #958068ae
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -78,7 +77,7 @@ def copies_in(x: np.ndarray) -> np.ndarray:
     differs = np.abs(np.diff(x[order], axis=0)).max(1) > 1e-5
     return pd.factorize(np.append(0, differs.cumsum())[order.argsort()])[0]
 
-# %% ../../nbs/api/5_analysis/1_probes.ipynb #dda534a5
+# %% ../../nbs/api/5_analysis/1_probes.ipynb #11c5110d
 def _labels(values: ArrayLike, name: str) -> np.ndarray:
     labels = as_array(values, object)
     if labels.ndim != 1:
@@ -88,13 +87,13 @@ def _labels(values: ArrayLike, name: str) -> np.ndarray:
     return labels
 
 
-def joined(copies: np.ndarray, groups: ArrayLike) -> np.ndarray:
-    """A number for each row, which it shares with its group and with its copies."""
-    check_same_rows(copies, labels := _labels(groups, "groups"))
-    member = scipy.sparse.csr_array((np.ones(len(labels)), (number := pd.factorize(labels, sort=True)[0], copies)))
-    return scipy.sparse.csgraph.connected_components(member @ member.T)[1][number]
+def _numbered(groups: ArrayLike, rows: np.ndarray) -> np.ndarray:
+    check_same_rows(rows, labels := _labels(groups, "groups"))
+    if (numbers := pd.factorize(labels, sort=True)[0]).max() < 4:
+        raise InputError("Holding out whole groups needs at least five of them.")
+    return numbers
 
-# %% ../../nbs/api/5_analysis/1_probes.ipynb #525ae582
+# %% ../../nbs/api/5_analysis/1_probes.ipynb #7ca38730
 def _random_folds(units: np.ndarray, seed: int) -> np.ndarray:
     """Each row's fold. Rows with the same number in `units` share one."""
     fold = np.empty(units.max() + 1, int)
@@ -111,20 +110,27 @@ def _balanced_folds(units: np.ndarray, count: int = 5) -> np.ndarray:
         filled[fold[unit]] += sizes[unit]
     return fold[units]
 
+# %% ../../nbs/api/5_analysis/1_probes.ipynb #1da904db
+def _splits(folds: np.ndarray, copies: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Masks of the fitted and the held-out rows, for each fold that leaves any rows to fit."""
+    masks = [(~np.isin(copies, copies[folds == fold]), folds == fold) for fold in np.unique(folds)]
+    return [(fit, held) for fit, held in masks if fit.any()]
 
-def _splits(folds: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    return ((folds != fold, folds == fold) for fold in np.unique(folds))
 
-# %% ../../nbs/api/5_analysis/1_probes.ipynb #efb48a88
+def can_hold_out(copies: np.ndarray, groups: ArrayLike) -> bool:
+    """Whether every fold of whole groups leaves some rows to fit."""
+    return len(_splits(_balanced_folds(_numbered(groups, copies)), copies)) == 5
+
+
 def _units_and_folds(copies: np.ndarray, seed: int, groups: ArrayLike | None) -> tuple[np.ndarray, np.ndarray]:
     """Which rows stay together, and each row's fold."""
     if copies.max() < 4:
         raise InputError("The features have fewer than five distinct rows, too few to hold any out. Give more items.")
     if groups is None:
         return copies, _random_folds(copies, seed)
-    if (units := joined(copies, groups)).max() < 4:
-        raise InputError("Holding out whole groups needs at least five of them. Groups that share a row count as one.")
-    return units, _balanced_folds(units)
+    if not can_hold_out(copies, groups):
+        raise InputError("The same rows of features occur in every group, so no group is new. Leave out `groups`.")
+    return (units := _numbered(groups, copies)), _balanced_folds(units)
 
 # %% ../../nbs/api/5_analysis/1_probes.ipynb #43d56120
 class Ridge:
@@ -145,11 +151,13 @@ class Ridge:
         leverage = np.bincount(copies)[copies, None] * (1 / len(self.z) + self.squares @ (1 / (self.powers + penalty)))
         return np.square((self.y - self.z @ (self.along / (self.powers + penalty))) / (1 - leverage)).sum(0)
 
-# %% ../../nbs/api/5_analysis/1_probes.ipynb #df54ff78
-def _errors_on_new_groups(x: np.ndarray, y: np.ndarray, groups: np.ndarray, penalties: np.ndarray) -> np.ndarray:
+# %% ../../nbs/api/5_analysis/1_probes.ipynb #eb0eb375
+def _errors_on_new_groups(
+    x: np.ndarray, y: np.ndarray, splits: list[tuple[np.ndarray, np.ndarray]], penalties: np.ndarray
+) -> np.ndarray:
     """The summed square error on held-out groups: (penalties, targets)."""
     errors = np.zeros((len(penalties), y.shape[1]))
-    for fit, held in _splits(_balanced_folds(groups)):
+    for fit, held in splits:
         features, targets = x - x[fit].mean(0), y - y[fit].mean(0)
         fits = Ridge(features[fit], targets[fit])
         errors += [np.square(targets[held] - features[held] @ fits.weights(each)).sum(0) for each in penalties]
@@ -163,7 +171,7 @@ def _caution(fits: Ridge, distinct: int, penalties: np.ndarray) -> np.ndarray:
     freedom = np.minimum(unexplained.sum(0) ** 2 / np.square(unexplained).sum(0), 20)
     return freedom / scipy.special.chdtri(freedom, 0.99)
 
-# %% ../../nbs/api/5_analysis/1_probes.ipynb #58fe70e0
+# %% ../../nbs/api/5_analysis/1_probes.ipynb #d83e4db5
 def ridge(
     x: np.ndarray, y: np.ndarray, copies: np.ndarray | None = None, groups: np.ndarray | None = None
 ) -> np.ndarray:
@@ -172,10 +180,10 @@ def ridge(
     (x, x_scale), (columns, y_scales) = standardised(x), zip(*map(standardised, y.T))
     y = pd.DataFrame(np.column_stack(columns)).groupby(copies).transform("mean").to_numpy()  # copies act as their mean
     fits = Ridge(x, y)
-    if groups is None:
-        errors = np.array([fits.left_out_errors(penalty, copies) for penalty in penalties])
+    if groups is not None and (splits := _splits(_balanced_folds(groups), copies)):
+        errors = _errors_on_new_groups(x, y, splits, penalties)
     else:
-        errors = _errors_on_new_groups(x, y, groups, penalties)
+        errors = np.array([fits.left_out_errors(penalty, copies) for penalty in penalties])
     bounds = errors * _caution(fits, len(np.unique(copies)), penalties)[:, None]
     return fits.weights(penalties[bounds.argmin(0)]) * (np.array(y_scales) / x_scale)
 
@@ -197,7 +205,7 @@ class Probe:
             raise InputError(f"This probe reads rows of {len(self.weights)} features, and these have shape {x.shape}.")
         return x @ self.weights + self.intercept
 
-# %% ../../nbs/api/5_analysis/1_probes.ipynb #0297b4b8
+# %% ../../nbs/api/5_analysis/1_probes.ipynb #e3d53daf
 def _r2(y: np.ndarray, predictions: np.ndarray) -> np.ndarray:
     spread = np.ptp(y, axis=0)
     return 1 - np.square((y - predictions) / spread).mean(0) / (y / spread).var(0)
@@ -213,7 +221,7 @@ def _probe_numbers(x: np.ndarray, y: np.ndarray, seed: int, groups: ArrayLike | 
     def fitted(rows: np.ndarray | slice) -> np.ndarray:
         return ridge(x[rows], y[rows], copies[rows], None if groups is None else units[rows])
 
-    for fit, held in _splits(folds):
+    for fit, held in _splits(folds, copies):
         predictions[held] = (x[held] - x[fit].mean(0)) @ fitted(fit) + y[fit].mean(0)
     r2, weights = _r2(y, predictions), fitted(slice(None))
     error = float(np.hypot.reduce(np.abs(predictions - y), axis=1).mean())
@@ -237,18 +245,18 @@ def _logistic(x: np.ndarray, y: np.ndarray, c: float) -> tuple[np.ndarray, np.nd
         intercept[fitted] = found.intercept_ - x.mean(0) @ weights[:, fitted]
     return weights, intercept
 
-# %% ../../nbs/api/5_analysis/1_probes.ipynb #3c4fc0be
+# %% ../../nbs/api/5_analysis/1_probes.ipynb #cf477e1e
 def _chances(x: np.ndarray, weights: np.ndarray, intercept: np.ndarray) -> np.ndarray:
     return scipy.special.softmax(x @ weights + intercept, axis=1)
 
 
-def _classifier(x: np.ndarray, y: np.ndarray, units: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _classifier(x: np.ndarray, y: np.ndarray, units: np.ndarray, copies: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The logistic regression whose penalty does best on held-out `units`."""
-    splits = list(_splits(_balanced_folds(units, 3)))
+    splits = _splits(_balanced_folds(units, 3), copies)
 
     def loss(c: float) -> float:
         right = [_chances(x[held], *_logistic(x[fit], y[fit], c))[y[held]] for fit, held in splits]
-        return -np.log(np.concatenate(right) + 1e-12).sum()
+        return -sum(np.log(chances + 1e-12).sum() for chances in right)
 
     return _logistic(x, y, min([1e-5, 1e-3, 0.1, 10, 1000], key=loss))
 
@@ -268,7 +276,7 @@ class CategoryProbe(Probe):
     def __repr__(self) -> str:
         return f"CategoryProbe(accuracy={self.accuracy:.3f}, majority={self.majority:.3f}, classes={len(self.classes)})"
 
-# %% ../../nbs/api/5_analysis/1_probes.ipynb #103b06c5
+# %% ../../nbs/api/5_analysis/1_probes.ipynb #0fb5df97
 def probe_category(
     features: ArrayLike, labels: ArrayLike, seed: int = 0, groups: ArrayLike | None = None
 ) -> CategoryProbe:
@@ -277,11 +285,12 @@ def probe_category(
     check_same_rows(x, number)
     if not 1 < len(classes) < len(x):
         raise InputError(f"These {len(x)} rows have {len(classes)} distinct labels. Give two or more that rows share.")
-    y, (units, folds) = number[:, None] == np.arange(len(classes)), _units_and_folds(copies_in(x), seed, groups)
-    chances = np.empty(y.shape)
-    for fit, held in _splits(folds):
-        chances[held] = _chances(x[held], *_classifier(x[fit], y[fit], units[fit]))
-    r2, said, (weights, intercept) = _r2(y.astype(float), chances), chances.argmax(1), _classifier(x, y, units)
+    y, copies = number[:, None] == np.arange(len(classes)), copies_in(x)
+    (units, folds), chances = _units_and_folds(copies, seed, groups), np.empty(y.shape)
+    for fit, held in _splits(folds, copies):
+        chances[held] = _chances(x[held], *_classifier(x[fit], y[fit], units[fit], copies[fit]))
+    r2, said = _r2(y.astype(float), chances), chances.argmax(1)
+    weights, intercept = _classifier(x, y, units, copies)
     right, majority = float((said == number).mean()), float(y.mean(0).max())
     return CategoryProbe(float(r2.mean()), 1 - right, classes[said], weights, intercept, r2, right, majority, classes)
 
