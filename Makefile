@@ -10,7 +10,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests?/' .venv/lib || true
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo figures models test test-full lint export docs bench wheels lab hooks
+.PHONY: demo figures models test test-full lint export release docs bench wheels lab hooks
 
 demo: .venv/.base
 	$(BIN)/worldreps run --out out/demo
@@ -39,6 +39,10 @@ export: .venv/.dev
 	$(BIN)/ruff format --quiet
 	$(BIN)/nbdev_clean
 	$(BIN)/nbdev_export
+
+# Declare the exported code to be the released code, if it still computes the released numbers.
+release: export
+	OMP_NUM_THREADS=1 $(BIN)/python tests/release.py
 
 # nbdev would install a missing Quarto with sudo, so we look for it first.
 docs: .venv/.dev

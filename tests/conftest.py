@@ -35,6 +35,12 @@ def own_store(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def patchable(monkeypatch):
+    """Training goes ahead although the test has replaced some of our functions."""
+    monkeypatch.setattr("worldreps.experiment.check_running", lambda modules: None)
+
+
+@pytest.fixture
 def coarse(tmp_path, monkeypatch):
     """Other processes save figures with few pixels, which is quicker."""
     (tmp_path / "matplotlibrc").write_text("savefig.dpi: 30")

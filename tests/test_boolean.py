@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from made_up import MadeUp
 from processes import ROOT
 from scipy.linalg import hadamard
 
@@ -29,6 +30,7 @@ from worldreps.boolean.world import (
     random_world,
 )
 from worldreps.errors import InputError
+from worldreps.experiment import carry_out
 
 SEEDS = st.integers(0, 9999)
 
@@ -184,7 +186,10 @@ def test_the_simulator_conserves_momentum_and_energy(shifted, radii, speeds):
 
 @pytest.mark.parametrize(("curve", "order"), [("linear", 1), ("quadratic", 2), ("cubic", 3)])
 def test_the_curves_are_numpys_polynomials_and_their_networks_are_independent(curve, order):
-    model, x = POLYNOMIAL.train("smoke", settings={"curve": curve}, progress=False).model(), torch.linspace(-2, 2, 7)
+    model, x = (
+        carry_out(POLYNOMIAL.plan("smoke", settings={"curve": curve}), progress=False).model(),
+        torch.linspace(-2, 2, 7),
+    )
     expected = np.polynomial.polynomial.polyval(x.numpy(), model.coefficients.numpy().T[: order + 1])
     assert np.allclose(model.truth(x), expected, atol=1e-5)
     model(x)[0].sum().backward()
@@ -193,7 +198,7 @@ def test_the_curves_are_numpys_polynomials_and_their_networks_are_independent(cu
 
 def test_stored_runs_open_whole_and_only_as_their_own_kind():
     data = ROOT / "tests/data"
-    bits, curves, motion = (kind.open(data / f"{kind.name}-format-1") for kind in (IDENTIFICATION, POLYNOMIAL, PHYSICS))
+    bits, curves, motion = (kind.open(data / f"{kind.kind}-format-1") for kind in (IDENTIFICATION, POLYNOMIAL, PHYSICS))
     assert matching(bits.model().representation(), cube(4)) == pytest.approx(bits.metrics["matching"], abs=1e-4)
     assert np.median(curves.model().errors()["outside"]) == pytest.approx(curves.metrics["outside"], rel=1e-4)
     assert motion.model(0).errors(False)["step"] == pytest.approx(motion.curves.test_loss[0], rel=0.1)
@@ -238,4 +243,4 @@ ROLES = ["standard", "basis-aware"]
 def test_each_rule_can_hold_and_can_fail(claim, rows, column, holds, fails):
     for values, expected in (holds, True), (fails, False):
         table = pd.DataFrame({**rows, column: values} | ({} if CLAIMS[claim][0].once else {"seed": 0}))
-        assert CLAIMS[claim][1](lambda name, table=table: table, 0).holds is expected
+        assert CLAIMS[claim][1](MadeUp(table), 0).holds is expected

@@ -6,19 +6,18 @@ from itertools import combinations, product
 
 import pandas as pd
 import pytest
+from made_up import MadeUp
 
 from worldreps._plumbing.text_tables import read_table
-from worldreps._studies.ledger import COLUMNS, Claim, Trial, enter, row, update_ledger
-from worldreps._studies.results import Results, StudyPlan
-from worldreps._studies.steps import Step
-from worldreps._studies.tables import Table
-from worldreps.analysis import MEASURES
-from worldreps.cities import _atlantis_claims, _claims, _conditions, _why_study
-from worldreps.cities._atlantis_tables import RECIPES
-from worldreps.cities._beyond_tables import BARELY_TOLD, HIGHER_RATE, REMEDIES, SHOWN, TOLD, UNTOLD
+from worldreps._studies.finetune_tables import RECIPES
+from worldreps._studies.ledger import COLUMNS, enter, update_ledger
+from worldreps._studies.placing import Sweep
+from worldreps._studies.results import make_tables
+from worldreps.cities import _atlantis_claims, _claims, _why_study
 from worldreps.errors import InputError
+from worldreps.study import Rulebook, Study, Table, Trial
 
-CLAIMS = _claims.CLAIMS | _atlantis_claims.CLAIMS | _why_study.CLAIMS | _conditions.CLAIMS
+CLAIMS = _claims.CLAIMS | _atlantis_claims.CLAIMS | _why_study.CLAIMS
 
 
 def as_published():
@@ -37,11 +36,9 @@ def as_published():
         if (a, 0) != (b, seed)
     ]
     convergence = [
-        {"measure": measure, "models": which, "count": count, **common}
-        | {"value": 0.3 if which == "untrained" else 1 - value if measure == "procrustes" else value}
-        for measure, which, (count, value) in product(
-            MEASURES, ["all", "learnt", "untrained"], [(1, 0.5), (2, 0.8), (3, 0.78)]
-        )
+        {"measure": "cka", "models": which, "count": count, **common}
+        | {"value": 0.3 if which == "untrained" else value}
+        for which, (count, value) in product(["all", "learnt", "untrained"], [(1, 0.5), (2, 0.8), (3, 0.78)])
     ]
     curves = {"step": [0, 1, 2, 3], "probe_r2": [0, 0.9, 0.9, 0.9], "angle": [60, 50, 40, 5], "angle_guess": 50}
     paired = {"tasks": ["area+crossing", "area+angle+crossing"], "task": "crossing", "score": [0.9, 0.5], "seed": 0}
@@ -61,8 +58,6 @@ def as_published():
         for (a, b), task in product(combinations(gives, 2), gives)
     )
     worse = usual.assign(improvement=usual.improvement - 0.1, old=20.0)
-    cured = usual[usual.tasks == "distance"].assign(improvement=0.76)
-    cured = pd.concat([cured, usual[usual.tasks == "angle"]])
     gradients = [
         {"task": a, "other": b, "layer": layer, "cosine": -0.3 if "distance" in (a, b) else 0.7, "seed": 0}
         for a, b, layer in product(gives, gives, (1, 2))
@@ -72,24 +67,10 @@ def as_published():
         | ({"stranger": 20.0, "transplanted": 900.0} if task == "distance" else {"stranger": 900, "transplanted": 20})
         for task in gives
     ]
-    slopes = {TOLD: 0.5, BARELY_TOLD: 0.5, UNTOLD: 0.1, SHOWN: 0.9}
-    updates = [(role, added, 1 + slopes[role] * added) for role in slopes for added in (0, 1)]
     trio = pd.concat([usual, pairs.assign(taught=False)], ignore_index=True)
-    mirrored = usual.assign(role=_why_study.MIRRORED, improvement=0.8)
-    new_tasks = {"distance": 0.1, "angle": 0.8, "manhattan": 0.1, "bearing": 0.1, "triangle": 0.7, "rough": 0.1}
-    conditions = {"usual": (0.1, 0.6), "laptop parent": (0.4, 0.8), "large island": (0.1, 0.8)}
-    conditions |= {"short budget": (0.1, 0.5)}
     return {
         "shapes": pd.DataFrame({"tasks": ["distance", "angle"], "breadth": [0.1, 0.7], "rank": 15, "seed": 0}),
-        "elsewhere_transfer": pd.concat([trio.assign(role=_why_study.REAL), mirrored], ignore_index=True),
-        "new_task_transfer": pd.DataFrame({"tasks": new_tasks.keys(), "improvement": new_tasks.values()}).assign(
-            task="area", taught=False, seed=0, role="first"
-        ),
-        "condition_transfer": pd.DataFrame(
-            {"role": role, "tasks": tasks, "improvement": value, "task": "area", "taught": False, "seed": 0}
-            for role, (distance, pair) in conditions.items()
-            for tasks, value in {"distance": distance, "angle": 0.8, "distance+angle": pair}.items()
-        ),
+        "elsewhere_transfer": trio.assign(role=_why_study.REAL),
         "transfer": usual,
         "island_transfer": pd.concat([usual, pairs.assign(taught=False)], ignore_index=True).assign(role="second"),
         "island_placement": pairs.assign(role="second"),
@@ -99,8 +80,6 @@ def as_published():
         "pair_transfer": pairs,
         "placement": pairs,
         "recipe_transfer": pd.concat([worse.assign(role=role) for role in RECIPES], ignore_index=True),
-        "cures": pd.concat([cured.assign(role=role) for role in [*REMEDIES, HIGHER_RATE]], ignore_index=True),
-        "updates": pd.DataFrame(updates, columns=["role", "added", "change"]).assign(questions=9, seed=0),
         "interventions": pd.DataFrame(interventions).assign(seed=0),
         "models": models.assign(r2=0.95, r2_untrained=0.0, r2_shuffled=0.0, r2_3pc=0.9, r2_3pc_untrained=0.0),
         "scores": scores.assign(guess=0.5),
@@ -112,10 +91,7 @@ def as_published():
 
 
 def holds(claim, tables):
-    def read(table):
-        return tables["condition_transfer" if table is _conditions.CONDITION_TRANSFER else table.name]
-
-    return CLAIMS[claim][1](read, 0).holds
+    return CLAIMS[claim][1](MadeUp(tables), 0).holds
 
 
 SPOILERS = [
@@ -126,30 +102,6 @@ SPOILERS = [
     ("threads-and-sheets", "shapes", "tasks == 'distance'", "breadth", 0.25),
     ("threads-and-sheets", "shapes", "tasks == 'angle'", "breadth", 0.39),
     ("real-region-diverges", "elsewhere_transfer", "tasks == 'distance'", "improvement", 0.41),
-    ("distance-carries-a-mirrored-island", "elsewhere_transfer", "tasks == 'distance'", "improvement", 0.29),
-    ("distance-carries-a-mirrored-island", "elsewhere_transfer", "tasks == 'angle'", "improvement", 1.31),
-    ("two-cities-predicts", "new_task_transfer", "tasks == 'bearing'", "improvement", 0.46),
-    (
-        "divergence-needs-precision",
-        "condition_transfer",
-        "role == 'laptop parent' and tasks == 'distance'",
-        "improvement",
-        0.19,
-    ),
-    (
-        "harm-needs-a-small-island",
-        "condition_transfer",
-        "role == 'usual' and tasks == 'distance+angle'",
-        "improvement",
-        0.76,
-    ),
-    (
-        "harm-needs-a-short-budget",
-        "condition_transfer",
-        "role == 'short budget' and tasks == 'distance+angle'",
-        "improvement",
-        0.56,
-    ),
     ("distance-diverges", "single_cka", "tasks == 'area'", "cka", 0.39),
     ("crossing-fails-alone", "scores", "tasks == 'crossing'", "score", 0.6),
     ("crossing-learns-with-partner", "mixed_scores", "tasks == 'area+crossing'", "score", 0.69),
@@ -173,28 +125,15 @@ SPOILERS = [
     ("distance-takes-a-shortcut", "mechanisms", "tasks == 'distance'", "stranger", 101),
     ("distance-takes-a-shortcut", "mechanisms", "tasks == 'angle'", "stranger", 40),
     ("distance-is-learnt-downstream", "mechanisms", "tasks == 'distance'", "transplanted", 40),
-    ("divergence-cured", "cures", "role == 'combined' and tasks == 'angle'", "improvement", 0.82),
     ("hidden-subspace", "placement", "error == 100", "outside", 0.61),
     ("hidden-subspace", "placement", "error == 500", "x", -701),
     ("large-batch-hurts", "recipe_transfer", f"role == '{RECIPES[0]}'", "improvement", 0.51),
     ("large-batch-hurts", "recipe_transfer", f"role == '{RECIPES[0]}'", "old", 12),
     ("elicitation-helps", "recipe_transfer", "role == 'no elicitation' and not taught", "improvement", 0.51),
-    ("divergence-cured", "cures", "role == 'combined'", "improvement", 0.74),
-    *(
-        (f"divergence-cured-{role.replace(' ', '-')}", "cures", f"role == '{role}'", "improvement", 0.74)
-        for role in [*REMEDIES[:-1], HIGHER_RATE]
-    ),
-    ("answers-update", "updates", f"role == '{TOLD}' and added == 1", "change", 1.24),
-    ("answers-update", "updates", f"role == '{UNTOLD}' and added == 1", "change", 1.31),
-    ("answers-update-no-elicitation", "updates", f"role == '{BARELY_TOLD}' and added == 1", "change", 1.24),
     ("map-is-causal", "interventions", "task == 'area' and edit == 'patch'", "removed", 0.49),
     ("map-is-causal", "interventions", "task == 'area' and edit == 'steer'", "removed", 0.24),
     ("map-is-causal", "interventions", "task == 'area' and edit == 'random'", "removed", 0.21),
     ("map-is-causal", "interventions", "task == 'area' and edit == 'untrained'", "removed", 0.21),
-    *(
-        (f"multitask-convergence-{name}", "convergence", f"count == 2 and measure == '{name}'", "value", 0.5)
-        for name in list(MEASURES)[1:]
-    ),
 ]
 
 
@@ -207,39 +146,39 @@ def test_a_rule_holds_until_its_evidence_is_spoilt(claim, table, rows, column, v
 
 
 def test_every_rule_is_shown_to_fail():
-    assert {claim for claim, *_ in SPOILERS} | {"mirror-trap-predicts", "exact-digits-predicts"} == set(CLAIMS)
-
-
-@pytest.mark.parametrize(("true", "carriers"), _why_study.PREDICTIONS.items())
-def test_the_explanations_predict_different_things(true, carriers):
-    tables = as_published()
-    rows = tables["new_task_transfer"]
-    rows["improvement"] = 0.1 + 0.7 * rows.tasks.isin([*carriers, "angle"])
-    assert [name for name in _why_study.PREDICTIONS if holds(f"{name}-predicts", tables)] == [true]
-    rows["improvement"] = 0.5  # distance does not diverge, so there is nothing to explain
-    assert holds(f"{true}-predicts", tables) is None
+    assert {claim for claim, *_ in SPOILERS} == set(CLAIMS)
 
 
 def test_a_model_that_never_learnt_leaves_a_rule_untried():
     tables = as_published()
     tables["scores"].loc[tables["scores"].tasks == "distance", "learnt"] = False
     tables["angle_curves"]["probe_r2"] = [0, 0.3, 0.3, 0.3]
-    tables["updates"].loc[tables["updates"].role == SHOWN, "change"] = 0
-    assert holds("answers-update", tables) is None
     assert holds("distance-diverges", tables) is None and holds("probe-leads-accuracy", tables) is None
 
 
-def two_steps(preset, seed, settings, runs):
-    return [Step("toy", {"seed": seed}, runs / f"{preset}-{name}-seed{seed}") for name in "ab"]
+YES, NO = Trial(0.9, 0.1, True), Trial(0.2, 0.1, False)
 
 
-TOY, YES, NO = StudyPlan("toy", "", two_steps, dict), Trial(0.9, 0.1, True), Trial(0.2, 0.1, False)
-
-
-def sweep(reports, trials, preset="laptop", settings=(), seeds=None):
-    results = Results(TOY, preset, seeds or tuple(range(len(trials))), list(settings), reports, reports)
-    enter(results, [row(results, "works", Claim("It works.", "Over 0.5.", "0.8", "R²", "untrained"), trials)])
+def sweep(reports, trials, preset="laptop", settings=(), seeds=None, **text):
+    seeds, claims = seeds or tuple(range(len(trials))), Rulebook()
+    text |= dict(says="It works.", rule="Over 0.5.", published="0.8", measured="R²", control="untrained")
+    claims.add("works", **text)(lambda found, seed: trials[seeds.index(seed)])
+    toy = Study("toy", ["compass"], "cities=30 test_rows=1", claims=claims)
+    enter(Sweep(toy, preset, seeds, dict(each.split("=") for each in settings), reports, reports))
     return update_ledger(reports)[["claim", "preset", "seeds", "verdict"]].to_numpy().tolist()
+
+
+def test_the_ledger_takes_the_largest_scale_that_could_be_tried_whatever_its_verdict(tmp_path):
+    sweep(tmp_path, [YES] * 3)
+    assert sweep(tmp_path, [Trial(0, 0, None)] * 3, "faithful") == [["works", "laptop", 3, "reproduced"]]
+    assert read_table(tmp_path / "toy/faithful/verdicts.csv").verdict.item() == "not tested"
+    assert sweep(tmp_path, [NO] * 3, "faithful") == [["works", "faithful", 3, "not reproduced"]]
+
+
+def test_the_ledger_says_whether_a_claim_was_revised(tmp_path):
+    for text, history in [({}, "as first written"), ({"revised": "the bar rose"}, "revised: the bar rose")]:
+        sweep(tmp_path, [YES] * 3, **text)
+        assert read_table(tmp_path / "claims.csv").history.item() == history
 
 
 def test_lesser_sweeps_leave_the_ledgers_best_row(tmp_path):
@@ -271,38 +210,40 @@ def test_verdicts_stay_with_the_commit_that_reached_them(tmp_path, monkeypatch):
     assert credited == ["first", "first", "third"]
 
 
-def test_half_a_seeds_runs_do_not_replace_its_saved_rows(tmp_path):
-    results = Results(TOY, "laptop", (0,), [], tmp_path, tmp_path)
-    table = Table("runs", lambda step: True, lambda steps: pd.DataFrame({"seed": 0, "name": ["Nan"] * len(steps)}))
-    for step in results.steps:
+def finished_toy(folder, reduce):
+    """A sweep of two runs that look finished, and a function that makes its one table."""
+    toy = Study("toy", ["angle", "area"], tables=[Table("models", lambda step: True, reduce)])
+    planned = Sweep(toy, "smoke", (0,), {}, folder, folder)
+    for step in planned.steps:
         step.folder.mkdir()
         (step.folder / "complete").touch()
-    assert results.table(table).name.tolist() == ["Nan", "Nan"]
-    (results.steps[0].folder / "complete").unlink()
-    assert results.table(table).name.tolist() == ["Nan", "Nan"] and not results.gaps
+    return planned, lambda: make_tables(planned) or read_table(planned.folder / "models.csv")
+
+
+def test_half_a_seeds_runs_do_not_replace_its_saved_rows(tmp_path):
+    planned, table = finished_toy(tmp_path, lambda steps: pd.DataFrame({"seed": 0, "name": ["Nan"] * len(steps)}))
+    assert table().name.tolist() == ["Nan", "Nan"]
+    (planned.steps[0].folder / "complete").unlink()
+    assert table().name.tolist() == ["Nan", "Nan"] and not planned.gaps
 
 
 def test_a_table_is_made_again_only_if_its_runs_or_its_file_changed_or_its_code_is_not_ours(tmp_path):
-    results, made = Results(TOY, "laptop", (0,), [], tmp_path, tmp_path), []
-
     def reduce(steps):
         made.append(steps)
         return pd.DataFrame({"seed": [0], "version": len(made)})
 
     def version():
-        return results.table(Table("runs", lambda step: True, reduce)).version.item()
+        return table().version.item()
 
-    for step in results.steps:
-        step.folder.mkdir()
-        (step.folder / "complete").touch()
+    made, (planned, table) = [], finished_toy(tmp_path, reduce)
     assert [version(), version()] == [1, 2]
-    reduce.__module__ = "worldreps.cities._tables"
+    reduce.__module__ = "worldreps._studies.model_tables"
     assert [version(), version()] == [3, 3]
-    os.utime(results.steps[0].folder / "complete", (0, 0))  # as after --force
+    os.utime(planned.steps[0].folder / "complete", (0, 0))  # as after --force
     assert [version(), version()] == [4, 4]
-    (results.folder / "runs.csv").write_text("seed,version\n0,99\n")
+    (planned.folder / "models.csv").write_text("seed,version\n0,99\n")
     assert version() == 5
-    (results.folder / "runs.csv").unlink()
+    (planned.folder / "models.csv").unlink()
     assert version() == 6
 
 

@@ -1,6 +1,5 @@
 """Real edits to a copy of the package: each gets runs of its own, and a change of text alone gets none."""
 
-import ast
 import json
 import os
 import shutil
@@ -8,9 +7,13 @@ import sys
 
 import pytest
 from processes import ROOT, call, finish, start
+from rehearsals import PARTS, rehearse
 
 from worldreps._plumbing.text_tables import read_table
-from worldreps._runs.rehearsals import PARTS, rehearse
+from worldreps._runs.edits import edits_to
+from worldreps.errors import InputError
+from worldreps.job import plan
+from worldreps.pretraining import pretrain
 
 MODEL, LOSS, OPTIMISERS = "model/_decoder", "training/_loss", "training/_optimizers"
 SILU, RELU = "F.silu(self.gate", "F.relu(self.gate"
@@ -29,19 +32,23 @@ class Copy:
         self.folder, self.originals = folder, {}
         for name in "worldreps", "data", "models", "nbs/experiments", "nbs/figures":
             shutil.copytree(ROOT / name, folder / name)
-        self.options = {"cwd": folder, "env": os.environ | {"PYTHONPATH": str(folder), "PYTHONDONTWRITEBYTECODE": "1"}}
+        self.options = {"cwd": folder, "env": os.environ | {"PYTHONPATH": str(folder)}}
 
     def edit(self, module, old, new):
         path = self.folder / f"worldreps/{module}.py"
         text = path.read_text("utf-8")
         assert old in text
         self.originals.setdefault(path, text)
-        path.write_text(text.replace(old, new), "utf-8")
+        self.write(path, text.replace(old, new))
 
     def undo(self):
         while self.originals:
-            path, text = self.originals.popitem()
-            path.write_text(text, "utf-8")
+            self.write(*self.originals.popitem())
+
+    def write(self, path, text):
+        path.write_text(text, "utf-8")
+        for compiled in path.parent.glob(f"__pycache__/{path.stem}.*"):  # Python goes by the size and the second
+            compiled.unlink()
 
     def python(self, code):
         return call(sys.executable, "-c", code, **self.options).strip()
@@ -55,9 +62,14 @@ def copy(tmp_path, coarse):
     return Copy(tmp_path / "copy")
 
 
+def test_this_checkout_is_the_released_code():
+    """If not, its runs are named as edited. `make release` declares it released."""
+    assert edits_to() == {}
+
+
 @pytest.mark.parametrize("part", PARTS)
 def test_this_checkout_computes_what_the_release_did(part):
-    """If not, no stored run is found by its name. The margin is for other processors."""
+    """If not, it must not be released under the same run names. The margin is for other processors."""
     assert rehearse(part) == pytest.approx(PARTS[part][1], abs=1e-8)
 
 
@@ -89,65 +101,101 @@ def test_an_edited_model_gets_its_own_run_and_cannot_misread_the_old_weights(cop
 
 
 EDITS = {
-    "model": [(MODEL, "nn.RMSNorm(", "nn.LayerNorm("), (MODEL, "EPSILON = 1e-6", "EPSILON = 2e-6")],
-    "loss": [(LOSS, WEIGHTED, EQUAL), (LOSS, 'reduction="none")', 'reduction="none", label_smoothing=1e-4)')],
-    "batches": [("_runs/batches", "0.7 * config.steps", "0.8 * config.steps")],
-    "optimiser": [(OPTIMISERS, "step % 10 == 0", "step % 20 == 0"), (OPTIMISERS, '"beta1": 0.9', '"beta1": 0.8')],
-    "loop": [("training/_loop", "] * share", "] * share * (1 + (step > 5000))")],
-    "training": [(MODEL, "std=sd,", "std=sd / 2,"), ("analysis/_probes", "len(x)), 5)", "len(x)), 4)")],
+    "model": (MODEL, "EPSILON = 1e-6", "EPSILON = 2e-6"),
+    "loss": (LOSS, WEIGHTED, EQUAL),
+    "batches": ("_runs/batches", "0.7 * config.steps", "0.8 * config.steps"),
+    "optimiser": (OPTIMISERS, "step % 10 == 0", "step % 20 == 0"),
+    "loop": ("training/_loop", "] * share", "] * share * (1 + (step > 5_000_000))"),
+    "training": ("job", "return rate(step, recipe)", "return rate(step, recipe) / 2"),
+    "finetuning": ("_runs/finetuning_job", "tuning.rows * tuning.replay", "2 * tuning.rows * tuning.replay"),
 }
 
 
-@pytest.mark.full
-def test_each_kind_of_edit_is_named_and_a_reloaded_module_is_noticed(copy):
-    """One process, as in a notebook with autoreload."""
-    script = f"""
-import importlib, pathlib, sys
-from worldreps._runs import behaviour
-from worldreps.job import plan
-parts = plan("smoke", "angle").spec.parts
-for kind, edits in {EDITS!r}.items():
-    for module, old, new in edits:
-        path = pathlib.Path(f"worldreps/{{module}}.py")
-        text = path.read_text("utf-8")
-        assert old in text, old
-        path.write_text(text.replace(old, new), "utf-8")
-        for name in ("analysis._probes analysis model training._loss training._fast training._optimizers training "
-                     "_runs.trainer _runs.batches pretraining finetuning _runs.rehearsals").split():
-            importlib.reload(importlib.import_module("worldreps." + name))
-        print(kind, behaviour.label_of(behaviour.edits_to(parts)))
-        path.write_text(text, "utf-8")
+def test_each_kind_of_edit_is_named_and_text_alone_is_not_an_edit(copy):
+    """One process plans under every edit, since a name follows the files."""
+    script = f"""{PRELUDE}
+import pathlib
+from dataclasses import replace
+from worldreps.evidence.runs import EvidenceJob
+from worldreps.finetuning import plan_finetuning
+jobs = job, plan_finetuning(job, "angle"), EvidenceJob.plan("smoke")
+def names(module, old, new):
+    text = (path := pathlib.Path(f"worldreps/{{module}}.py")).read_text("utf-8")
+    assert old in text, old
+    path.write_text(text.replace(old, new), "utf-8")
+    print(*(replace(each).name for each in jobs))
+    path.write_text(text, "utf-8")
+names({MODEL!r}, "", "")
+names({MODEL!r}, "\\nclass Block(nn.Module):\\n    \\"\\"\\"", "\\n# Why.\\n\\nclass Block(nn.Module):  # So.\\n    \\"\\"\\"Now ")
+names("analysis/_probes", "def probe_among(", "UNUSED = 1\\ndef probe_among(")
+names("evidence/networks", "self.kept * state + self.alpha * new", "self.kept * state + new")
+for edit in {list(EDITS.values())!r}:
+    names(*edit)
 """
-    found = [line.split() for line in copy.python(script).splitlines()]
-    assert len({label for _, label in found}) == sum(map(len, EDITS.values()))
-    assert [label.split("-")[1] for _, label in found] == [kind for kind, _ in found]
+    usual, comments, measures, evidence, *edited = (line.split() for line in copy.python(script).splitlines())
+    assert usual == comments == measures and "edited" not in " ".join(usual)
+    assert evidence[:2] == usual[:2] and "-edited-model-" in evidence[2]
+    for part, (parent, finetuned, _) in zip(EDITS, edited, strict=True):
+        assert f"-edited-{part}-" in finetuned and (parent == usual[0]) == (part == "finetuning")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("job.plain_loss", lambda model, batch: 0),
+        ("model._decoder.Block.forward", lambda *given: 0),
+        ("model._decoder.EPSILON", 0.1),
+        ("training._loop.Stepper._clip", lambda *given: None),
+        ("_runs.readings.probe_among", lambda *given: None),
+    ],
+)
+def test_code_that_is_replaced_in_a_running_python_is_refused_whether_or_not_the_run_exists(
+    name, value, smoke_run, monkeypatch
+):
+    jobs = plan("smoke"), plan("smoke", seed=1)
+    monkeypatch.setattr(f"worldreps.{name}", value)
+    for job in jobs:
+        with pytest.raises(InputError, match="make export"):
+            pretrain(job, smoke_run.folder.parent)
+    assert not jobs[1].folder(smoke_run.folder.parent).exists()
 
 
 @pytest.mark.full
-def test_a_companion_worlds_edit_renames_its_runs_alone(copy):
-    copy.edit("evidence/networks", "self.kept * state + self.alpha * new", "self.kept * state + new")
-    names = "from worldreps.evidence.runs import train; print(job.name, train('smoke').folder.name)"
-    cities, evidence = copy.python(PRELUDE + names).split()
-    assert "edited" not in cities and "-edited-model-" in evidence
+def test_a_loss_that_is_masked_for_one_token_is_the_one_that_trains_even_from_a_module_of_its_own(copy):
+    def train():
+        code = "run = pretrain(job); print(job.name, run.record['attempts'][0]['path'], run.metrics['final_loss'])"
+        return copy.python(PRELUDE + code).split()
+
+    usual, mask = train(), copy.folder / "worldreps/training/_mask.py"
+    copy.write(mask, "TOKEN = 9")
+    copy.edit(
+        LOSS,
+        WEIGHTED,
+        "from ._mask import TOKEN\n    weights = batch.weights[:, 1:] * (batch.tokens[:, 1:] != TOKEN)\n",
+    )
+    first = train()
+    copy.write(mask, "TOKEN = 4")
+    second = train()
+    assert "-edited-loss-" in first[0] and first[1] == second[1] == "plain" != usual[1]
+    assert all(len({usual[column], first[column], second[column]}) == 3 for column in (0, 2))
 
 
 @pytest.mark.full
-def test_comments_layout_and_a_moved_module_change_no_name(copy):
-    code = PRELUDE + "from worldreps.pretrained import load; load().model(); print(job.name)"
-    before = copy.python(code)
-    package = copy.folder / "worldreps"
-    (package / "training/_optimizers.py").rename(package / "training/_descent.py")
-    for path in package.rglob("*.py"):
-        text = path.read_text("utf-8").replace("._optimizers ", "._descent ")
-        path.write_text(f"# A comment.\n{ast.unparse(ast.parse(text))}\n", "utf-8")
-    assert copy.python(code) == before and "edited" not in before
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("edit", EDITS["loss"])
-def test_an_edited_loss_is_the_one_that_trains(copy, edit):
-    copy.edit(*edit)
-    assert copy.python(PRELUDE + "print(pretrain(job).record['attempts'][0]['path'])") == "plain"
+def test_an_edited_probe_measures_the_same_runs_again(copy):
+    code = (
+        PRELUDE
+        + """
+from worldreps.pretrained import load
+run, shipped = pretrain(job), pretrain(plan("faithful"))
+print(job.name, run.metrics["seconds"], run.metrics["probe_r2"], run.curves.probe_r2.iloc[-1], run.decoded().sum())
+print(shipped.folder.name, shipped.metrics["probe_r2"], shipped.curves.probe_r2.isna().sum())
+"""
+    )
+    before = copy.python(code).split()
+    copy.edit("_runs/readings", "probe_among(representations, ", "probe_among(representations[:, :1], ")
+    after = copy.python(code).split()
+    assert [old == new for old, new in zip(before, after)] == [True, True, False, False, False, True, False, False]
+    assert after[2] == after[3] and float(after[6]) < 0.9 < float(before[6]) and before[7] == "0"
 
 
 @pytest.mark.full
@@ -157,13 +205,16 @@ def test_a_sweep_of_edited_or_broken_code_leaves_the_saved_results_alone(copy):
 
     reports = shutil.copytree(ROOT / "reports", copy.folder / "reports")
     before, words = saved(), ["sweep", "pretraining-faithful", "--preset", "smoke", "--seeds", "0"]
-    copy.edit(MODEL, SILU, RELU)
+    copy.edit("_runs/transfer", "np.clip(gain, 0, 1.5)", "np.clip(gain, -1, 1)")
     status, _, err = copy.command(*words)
     assert status == 0, err
-    (folder,) = reports.glob("pretraining-faithful/smoke-edited-model-*")
+    (folder,) = reports.glob("pretraining-faithful/smoke-edited-measures-*")
     about = json.loads((folder / "about.json").read_text())
     assert about["code"] in folder.name and about["code"] in (folder / "README.md").read_text("utf-8")
     assert read_table(folder / "verdicts.csv").claim.str.contains(about["code"]).all() and saved() == before
+    assert plan("smoke").folder().exists()  # under its usual name
+    code = "from worldreps.study import plan_sweep; print(plan_sweep('atlantis').folder.name)"
+    assert copy.python(code) == f"faithful-{about['code']}"
 
     copy.undo()
     copy.edit(OPTIMISERS, "optimizers.append(", "optimizers.no_such_method(")

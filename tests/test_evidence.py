@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from made_up import MadeUp
 from processes import ROOT
 from scipy import integrate, special, stats
 from sklearn.linear_model import Ridge
@@ -258,4 +259,4 @@ CONTROLS = dict(untrained=0.5, averaged=0.9, chance=0.1, encoding_untrained=0.3,
 def test_each_rule_can_hold_and_can_fail(claim, rows, column, holds, fails):
     for values, expected in (holds, True), (fails, False):
         table = pd.DataFrame({"seed": 0, **CONTROLS, **rows, column: values})
-        assert CLAIMS[claim][1](lambda name, table=table: table, 0).holds is expected
+        assert CLAIMS[claim][1](MadeUp(table), 0).holds is expected

@@ -11,17 +11,20 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 from test_training import arrays, interrupt
 
-from worldreps._studies.registry import open_results
+from worldreps._runs.finetuning_job import _passes, material
+from worldreps._runs.transfer import improvement
 from worldreps._studies.steps import left_to_do, step_for
 from worldreps.analysis import outside_subspace, probe, representations
 from worldreps.config import split_settings
 from worldreps.errors import InputError
-from worldreps.finetuning import Update, _improvement, _passes, finetune, material, plan_finetuning, transfer
+from worldreps.experiment import Experiment
+from worldreps.finetuning import finetune, plan_finetuning, transfer
 from worldreps.job import plan
 from worldreps.pretrained import load
 from worldreps.pretraining import ask, pretrain
 from worldreps.report import write_report
 from worldreps.store import Run
+from worldreps.study import plan_sweep
 from worldreps.task import TASKS
 from worldreps.world import Plane
 
@@ -81,18 +84,18 @@ def test_a_resumed_fine_tune_ends_bit_for_bit_where_an_uninterrupted_one_does(tm
     whole = finetune(job, tmp_path / "whole")
     assert len(whole.tokenizer.vocabulary) == len(pretrain(parent, tmp_path / "whole").tokenizer.vocabulary) + 12
     for at in 8, 16:  # it resumes within the first stage, and then within the second
-        interrupt(job, tmp_path / "cut", monkeypatch, at, train=finetune)
+        interrupt(job, tmp_path / "cut", at, train=finetune)
     assert arrays(finetune(job, tmp_path / "cut").folder) == arrays(whole.folder)
 
 
 @pytest.mark.parametrize("second_stage", [0, 5])
 def test_elicitation_is_mixed_in_or_comes_after_with_a_rate_of_its_own(smoke_run, second_stage):
     job = plan_finetuning(smoke_run, "angle", settings={"second_stage": second_stage})
-    update = Update(job, smoke_run)
+    update = Experiment(job, smoke_run.folder)
     words = [set(batch.tokens[:, 1].tolist()) for batch in islice(update.batches(0), job.config.steps)]
     assert len(set().union(*words[:10])) == (1 if second_stage else 7)
     assert len(set().union(*words[10:])) == (7 if second_stage else 0)
-    rates = [update.schedule(step, job.config) for step in range(job.config.steps)]
+    rates = [job.schedule(step, job.config) for step in range(job.config.steps)]
     assert rates.count(1) == (2 if second_stage else 1) and rates[9] < 0.2
 
 
@@ -105,9 +108,9 @@ def test_passes_see_every_row_once_and_can_start_anywhere(count, size, start):
 
 @given(*[st.floats(1, 4000)] * 3)
 def test_improvement_is_the_papers_formula(score, lost, home):
-    ours = _improvement(TASKS["distance"], score, lost, home)
+    ours = improvement(TASKS["distance"], score, lost, home)
     if lost > 1.01 * home:
-        assert ours == pytest.approx(min(max(np.log(lost / score) / np.log(lost / home), 0), 1.5), abs=1e-9)
+        assert ours == pytest.approx(np.log(lost / score) / np.log(lost / home), abs=1e-9)
     elif lost <= home:
         assert np.isnan(ours)
 
@@ -121,7 +124,7 @@ def test_a_name_depends_on_the_parent_and_the_lesson_but_not_on_the_hardware(smo
 
 
 def test_a_sweeps_step_names_the_run_that_its_notebook_will_make():
-    steps = open_results("atlantis", "smoke", 1, "lr=0.002 finetune.lr=0.003").steps
+    steps = plan_sweep("atlantis", "smoke", 1, "lr=0.002 finetune.lr=0.003").steps
     step = next(step for step in steps if step.needs and step.parameters["tasks"] == "crossing")
     assert step.parameters["settings"] == ["lr=0.002", "finetune.lr=0.003", "finetune.island=3"]
     parent = plan("smoke", step.parameters["parent"], 1, "lr=0.002")
@@ -188,7 +191,7 @@ def test_what_cannot_be_done_is_refused(smoke_run, tuned):
         (lambda: plan_finetuning(tuned[1], "angle", settings="from_step=7"), "has checkpoints at"),
         (lambda: plan_finetuning(smoke_run, "angle", settings="regions=Indai"), "Did you mean 'India'"),
         (lambda: plan_finetuning(smoke_run, "angle", settings="subspace=1 new_cities=0"), "needs new cities"),
-        (lambda: open_results("atlantis", "smoke", 0, "finetune.new_cities=0").steps, "only fine-tuning sees"),
+        (lambda: plan_sweep("atlantis", "smoke", 0, "finetune.new_cities=0").steps, "only fine-tuning sees"),
         (lambda: pretrain(tuned[0]), "Give it to `finetune`"),
         (lambda: finetune(plan("smoke")), "has no parent"),
         (lambda: write_report(tuned[1]), "is a fine-tune"),
@@ -217,7 +220,7 @@ def test_a_fine_tune_is_made_again_only_if_its_parent_now_has_other_weights(tmp_
 
 def test_a_fine_tune_scores_the_prompt_from_its_first_step_if_its_parent_came_to():
     parent = pretrain(plan("smoke", "angle", settings="steps=4 loss=full prompt_from=0.5 test_rows=4"), progress=False)
-    assert next(Update(plan_finetuning(parent, "angle"), parent).batches(0)).weights[:, 1:5].all()
+    assert next(Experiment(plan_finetuning(parent, "angle"), parent.folder).batches(0)).weights[:, 1:5].all()
 
 
 def test_a_fine_tune_can_start_from_a_checkpoint_or_from_another_fine_tune(tmp_path):

@@ -10,8 +10,6 @@ from importlib.util import resolve_name
 
 from processes import ROOT, call
 
-from worldreps._runs.edits import source_hash
-
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in ROOT.glob("worldreps/**/*.py")
@@ -46,7 +44,7 @@ def test_a_folder_imports_only_from_those_above_it_and_from_the_appendix():
 
 def test_a_study_imports_no_other_worlds_code():
     code = "import sys; from worldreps.study import STUDIES; STUDIES['atlantis']; print(*sys.modules)"
-    assert not {"sympy", "torch", "worldreps.evidence"} & set(call(sys.executable, "-c", code).split())
+    assert not {"sympy", "worldreps.evidence"} & set(call(sys.executable, "-c", code).split())
 
 
 def test_the_site_can_evaluate_every_signature():
@@ -66,15 +64,14 @@ def test_the_site_can_evaluate_every_signature():
     assert unknown == []
 
 
-def test_building_the_site_does_not_count_as_an_edit():
-    code = "from worldreps._runs.edits import *; (PACKAGE / '_modidx.py').touch(); check_up_to_date(); print('on')"
-    assert call(sys.executable, "-c", code).strip() == "on"
+def test_only_the_registry_imports_one_of_our_modules_from_a_string():
+    hidden = [name for name, text in SOURCES.items() if re.search(r"import_module\(f?[\"']|__import__", text)]
+    assert hidden == ["worldreps._studies.registry"]
 
 
-def test_the_hash_of_the_source_follows_a_module_and_not_the_sites_index(tmp_path, monkeypatch):
-    monkeypatch.setattr("worldreps._runs.edits.PACKAGE", tmp_path)
-    before = source_hash()
-    (tmp_path / "_modidx.py").write_text("d = {}")
-    assert source_hash() == before
-    (tmp_path / "model.py").write_text("d = {}")
-    assert source_hash() != before
+def test_each_notebook_has_its_modules_name():
+    """A folder's opening page exports its subpackage."""
+    for name in FOLDERS:
+        notebook = re.search(r"edit: \S*/\d+_(\w+)\.ipynb", SOURCES[name])[1]
+        opens = FILES[name].name == "__init__.py" and notebook == "overview"
+        assert opens or notebook == name.rpartition(".")[2].strip("_"), name

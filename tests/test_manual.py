@@ -82,7 +82,7 @@ def test_the_readmes_python_runs(capsys):
 @pytest.mark.parametrize(
     "line", sorted(line for line in COMMANDS if not re.search(r" bench| runs\b| stack| draw|ADDRESS", line))
 )
-def test_each_command_works_in_small(line, tmp_path, monkeypatch, no_kernel):
+def test_each_command_works_in_small(line, tmp_path, monkeypatch, no_kernel, patchable):
     """Runs are cut short and sweeps are dry. Other tests have `runs`, whole sweeps, stacks, a cluster and `bench`."""
     cities = real_world(60).cities[["name", "lat", "lon"]]
     cities.to_csv(tmp_path / "cities.csv", index=False)

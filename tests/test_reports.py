@@ -15,13 +15,10 @@ from processes import BIN, ROOT, finish, run_cells, start
 from worldreps._plumbing.launch import find_notebook
 from worldreps._plumbing.text_tables import read_table
 from worldreps._runs.folders import is_complete, is_shipped, start_afresh
+from worldreps._studies.finetune_tables import placement_rows
 from worldreps._studies.pages import publish
-from worldreps._studies.registry import STUDIES, open_results
-from worldreps._studies.results import Results
 from worldreps._studies.rules import judge
-from worldreps._studies.tables import no_runs
 from worldreps.analysis import probe
-from worldreps.cities._atlantis_tables import placement_rows
 from worldreps.cities._claims import CLAIMS
 from worldreps.findings import Findings, finished
 from worldreps.finetuning import plan_finetuning
@@ -29,10 +26,10 @@ from worldreps.job import plan
 from worldreps.pretrained import load
 from worldreps.pretraining import ask, pretrain
 from worldreps.report import write_report
+from worldreps.study import STUDIES, plan_sweep
 from worldreps.world import real_world
 
 SMOKE = [BIN / "worldreps", "sweep", "all", "--preset", "smoke", "--seeds", "0"]
-NO_ROWS = pd.DataFrame({"seed": []})
 
 
 def contents(folder, pattern):
@@ -57,7 +54,7 @@ def train_here(step):
 @pytest.mark.full
 def test_the_smoke_sweep_makes_every_figure_and_needs_its_runs_only_once(tmp_path, coarse):
     """A kernel takes longer to start than a smoke job to train. So the command gets one of each kind and world."""
-    every = [(name.split("-")[0], step) for name in STUDIES for step in open_results(name, "smoke", "0").steps]
+    every = [(name.split("-")[0], step) for name in STUDIES for step in plan_sweep(name, "smoke", "0").steps]
     needed = {need.folder for _, step in every for need in step.needs}
     left = {step.folder for step in {(w, s.notebook): s for w, s in every if s.folder not in needed}.values()}
     for _, step in every:
@@ -73,7 +70,7 @@ def test_the_smoke_sweep_makes_every_figure_and_needs_its_runs_only_once(tmp_pat
         )
         assert drawn == committed and bool(drawn) == bool(study.figures), name
     ledger = read_table(reports / "claims.csv")
-    assert set(CLAIMS) < set(ledger.claim) and set(ledger.verdict) == {"inconclusive", "not tested"}
+    assert set(CLAIMS) < set(ledger.claim) and set(ledger.verdict) == {"inconclusive"}
     assert len(list(reports.glob("*/*/views.html"))) == 2 and (reports / "diversity.png").exists()
     assert not [link for page in reports.rglob("*.md") for link in broken_links(page)]
 
@@ -81,28 +78,24 @@ def test_the_smoke_sweep_makes_every_figure_and_needs_its_runs_only_once(tmp_pat
 @pytest.mark.full
 @pytest.mark.parametrize("study", STUDIES)
 def test_a_study_can_be_planned_at_its_own_preset_and_has_as_many_runs_as_were_committed(study):
-    results = open_results(study, seeds=STUDIES[study].seeds[0])
+    results = plan_sweep(study, seeds=STUDIES[study].seeds[0])
     listed = Findings(study)[results.study.tables[0].name]
     wanted = {step.folder for step in results.steps if results.study.tables[0].wanted(step)}
     assert len(wanted) == (listed.seed == results.seeds[0]).sum() > 0
 
 
-def test_the_committed_verdicts_and_pages_follow_from_the_committed_tables(tmp_path, monkeypatch):
-    def saved_table(results, table, required):
-        path = results.folder / f"{table.name}.csv"
-        return table.reduce([]) if table.wanted is no_runs else read_table(path) if path.exists() else NO_ROWS
-
-    monkeypatch.setattr(Results, "steps", [])  # planning every seed's runs would take longer than all the rest
-    monkeypatch.setattr(Results, "table", saved_table)
+def test_the_committed_verdicts_and_pages_follow_from_the_committed_tables(tmp_path):
     reports = shutil.copytree(ROOT / "reports", tmp_path / "reports")
     folders = finished(reports)
     assert {about["study"] for about in folders.values()} == set(STUDIES)
     for folder, about in folders.items():
-        results = open_results(*(about[key] for key in ("study", "preset", "seeds", "settings")), tmp_path, reports)
-        again, saved = pd.DataFrame(judge(results)), read_table(folder / "verdicts.csv")
-        for column in "claim", "rule", "each_holds", "verdict":
+        found, study = Findings(folder), STUDIES[about["study"]]
+        again, saved = pd.DataFrame(judge(found, *each) for each in study.claims.values()), found["verdicts"]
+        assert saved.claim.tolist() == list(study.claims)
+        for column in ("rule", "each_holds", "verdict", "history") * bool(study.claims):
             assert again[column].tolist() == saved[column].tolist()
-        assert np.allclose(again.measured, saved.measured, rtol=1e-4, equal_nan=True)
+        assert not study.claims or np.allclose(again.measured, saved.measured, rtol=1e-4, equal_nan=True)
+        assert {path.stem for path in folder.glob("*.csv")} <= {"verdicts", *(table.name for table in study.tables)}
     (tmp_path / "nbs").symlink_to(ROOT / "nbs")
     before = contents(reports, "*.md"), (reports / "claims.csv").read_bytes()
     publish(reports)
@@ -130,10 +123,10 @@ def test_a_shipped_model_holds_the_map_that_it_says(preset):
 
 
 @pytest.mark.parametrize(("seed", "name"), [(0, "faithful"), (1, "faithful-1"), (2, "faithful-2")])
-def test_a_faithful_parent_is_copied_and_never_trained(seed, name, monkeypatch):
+def test_a_faithful_parent_is_copied_and_never_trained(seed, name, monkeypatch, patchable):
     job = plan("faithful", seed=seed)
     assert plan_finetuning(job, "angle").name == plan_finetuning(load(name), "angle").name
-    monkeypatch.setattr("worldreps.pretraining.Experiment", None)  # only now, since naming a job may rehearse it
+    monkeypatch.setattr("worldreps.experiment.Experiment", None)
     run = pretrain(job)
     assert run.folder.name == job.name == load(name).folder.name and run.folder != load(name).folder
     assert probe(run.representations(), run.probed.xy).r2 == pytest.approx(run.metrics["probe_r2"], abs=1e-3)
@@ -145,7 +138,7 @@ def test_a_shipped_fine_tunes_island_is_placed_where_its_curves_and_the_committe
     run, saved = load("faithful-distance"), Findings("atlantis")["placement"].query("tasks == 'distance' and seed == 0")
     placed = placement_rows(run)
     assert placed.error.item() == pytest.approx(run.curves.new_error.iloc[-1], rel=1e-3)
-    assert np.allclose(placed, saved[placed.columns], rtol=1e-3)
+    assert np.allclose(placed, saved[placed.columns], rtol=1e-3, atol=1)  # a grid unit
 
 
 def test_forcing_a_shipped_parent_makes_way_for_training_it():

@@ -9,7 +9,8 @@ import torch
 from processes import BIN, call, finish, start
 from test_training import arrays
 
-from worldreps._runs.stacking import OutOfTime, finetune_together
+from worldreps._runs.stacking import finetune_together
+from worldreps.errors import OutOfTime
 from worldreps.findings import Findings
 from worldreps.finetuning import finetune, plan_finetuning
 from worldreps.store import Run

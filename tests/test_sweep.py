@@ -17,7 +17,6 @@ from test_training import arrays
 from worldreps._plumbing.locks import locked
 from worldreps._plumbing.workers import Hardware, connect, default_workers, hardware, share
 from worldreps._runs.folders import is_complete
-from worldreps._studies.registry import open_results
 from worldreps._studies.running import run_steps
 from worldreps._studies.steps import Step, step_for
 from worldreps._studies.sweeping import carry_through, dry_run
@@ -25,7 +24,7 @@ from worldreps.errors import RunFailed
 from worldreps.job import plan
 from worldreps.pretraining import pretrain
 from worldreps.store import Run
-from worldreps.study import sweep
+from worldreps.study import plan_sweep, sweep
 
 TOY = """
 import os, pathlib, sys
@@ -103,7 +102,8 @@ def test_a_sweep_gives_each_job_the_threads_that_the_user_asks_for(asked, thread
     given = []
     monkeypatch.setenv("OMP_NUM_THREADS", asked)
     monkeypatch.setattr("worldreps._studies.sweeping.run_steps", lambda *options: given.append(options[-1]) or [])
-    carry_through([open_results("pretraining-faithful", "smoke", 0, reports=tmp_path)], lambda *_: [], 1, *[None] * 4)
+    monkeypatch.setattr("worldreps._studies.sweeping.write_up", lambda *given: [])
+    carry_through([plan_sweep("pretraining-faithful", "smoke", 0, reports=tmp_path)], 1, *[None] * 4)
     assert given == [threads]
 
 
@@ -119,7 +119,7 @@ def test_a_local_cluster_listens_on_loopback_alone_and_leaves_our_environment(mo
 
 
 def test_a_dry_run_lists_what_is_done_and_makes_nothing(tmp_path):
-    steps = open_results("pretraining-singles", "smoke", 0, runs=tmp_path).steps[:2]
+    steps = plan_sweep("pretraining-singles", "smoke", 0, runs=tmp_path).steps[:2]
     steps[0].folder.mkdir()
     (steps[0].folder / "complete").touch()
     done, left, count, estimate = dry_run(steps, workers=2, force=False).splitlines()

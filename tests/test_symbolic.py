@@ -7,12 +7,12 @@ import pytest
 import torch
 from processes import ROOT
 
-from worldreps._studies.registry import open_all
 from worldreps.errors import InputError
+from worldreps.experiment import carry_out
 from worldreps.integers.world import INTEGERS
 from worldreps.permutations.world import PERMUTATIONS
 from worldreps.store import Run
-from worldreps.symbolic import runs
+from worldreps.study import _plan_all
 from worldreps.symbolic._learning import batches, loss, to_batch
 from worldreps.symbolic.config import Config
 from worldreps.symbolic.model import Network
@@ -88,17 +88,14 @@ def test_accuracy_is_that_of_greedy_replies_and_states_ignore_padding():
 
 
 def test_a_run_with_dropout_resumes_exactly(tmp_path, monkeypatch):
-    job, real, calls = plan(PERMUTATIONS, "smoke", "des", settings="dropout=0.2 checkpoints=2"), runs.accuracy, []
+    job = plan(PERMUTATIONS, "smoke", "des", settings="dropout=0.2 checkpoints=2")
 
-    def stop(*given):
-        calls.append(1)
-        if len(calls) == 3:
+    def stop(step, model, measures):
+        if step == job.config.steps:
             raise KeyboardInterrupt
-        return real(*given)
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(runs, "accuracy", stop)
-        pretrain(job, progress=False)
+    with pytest.raises(KeyboardInterrupt):
+        carry_out(job, progress=False, callbacks=stop)
     assert (job.folder() / "resume.safetensors").exists()
     resumed, whole = (pretrain(job, store, progress=False).model().state_dict() for store in (None, tmp_path / "b"))
     assert all(torch.equal(resumed[name], whole[name]) for name in whole)
@@ -155,8 +152,8 @@ def test_a_stored_run_opens_whole_and_only_as_its_own_kind():
 
 
 def test_all_means_the_studies_that_have_the_preset_and_the_settings(capsys):
-    kept = {results.study.name.split("-")[0] for results in open_all("smoke", "0", "longest_test=12")}
+    kept = {results.study.name.split("-")[0] for results in _plan_all("smoke", "0", "longest_test=12")}
     assert kept == {"permutations", "integers"}
     assert "Leaving out pretraining. Unknown field 'longest_test'" in capsys.readouterr().err
     with pytest.raises(InputError, match="steps=0"):
-        open_all("smoke", "0", "steps=0")
+        _plan_all("smoke", "0", "steps=0")

@@ -36,17 +36,13 @@ def arrays(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.glob("*/*.safetensors")}
 
 
-def interrupt(job, runs, monkeypatch, at, force=False, train=pretrain):
-    examine = Experiment.examine
-
-    def stop(self, step):
+def interrupt(job, runs, at, force=False, train=pretrain):
+    def stop(step, model, measures):
         if step == at:
             raise KeyboardInterrupt
-        return examine(self, step)
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Experiment, "examine", stop)
-        train(job, runs, force)
+    with pytest.raises(KeyboardInterrupt):
+        train(job, runs, force, callbacks=stop)
 
 
 @pytest.mark.parametrize(
@@ -59,10 +55,10 @@ def interrupt(job, runs, monkeypatch, at, force=False, train=pretrain):
         ({"optimizer": "muon", "batch": 300}, 24),
     ],
 )
-def test_a_resumed_run_ends_bit_for_bit_where_an_uninterrupted_one_does(tmp_path, monkeypatch, settings, at):
+def test_a_resumed_run_ends_bit_for_bit_where_an_uninterrupted_one_does(tmp_path, monkeypatch, patchable, settings, at):
     job = quick(**settings)
     whole = pretrain(job, tmp_path / "whole")
-    interrupt(job, tmp_path / "cut", monkeypatch, at)
+    interrupt(job, tmp_path / "cut", at)
     with pytest.raises(InputError, match="not a finished run"):  # the authors once analysed an unfinished checkpoint
         Run(job.folder(tmp_path / "cut"))
 
@@ -88,13 +84,14 @@ def old_settings(study):
 
 
 def test_runs_of_the_released_commit_keep_their_names():
-    from worldreps.evidence.runs import EVIDENCE
+    from worldreps.evidence.runs import EvidenceJob
     from worldreps.finetuning import plan_finetuning
+    from worldreps.integers.world import INTEGERS
     from worldreps.symbolic import runs
 
-    symbolic = runs.plan(runs.get_world("integers"), "laptop", "add", 0, old_settings("integers"))
+    symbolic = runs.plan(INTEGERS, "laptop", "add", 0, old_settings("integers"))
     jobs = [plan("laptop"), plan("demo", "angle", 1), plan_finetuning(plan("laptop"), "distance")]
-    jobs += [EVIDENCE.plan(settings=old_settings("evidence")), symbolic, runs.plan_lessons(symbolic, "successor")]
+    jobs += [EvidenceJob.plan(settings=old_settings("evidence")), symbolic, runs.plan_lessons(symbolic, "successor")]
     assert [job.name for job in jobs] == [
         "laptop-all-seed0-cd765de8a0",
         "demo-angle-seed1-eaa4c6431a",
@@ -114,11 +111,11 @@ def test_a_runs_name_follows_all_that_decides_it():
     assert len({other.name[-10:] for other in [job, *others]}) == 7
 
 
-def test_a_finished_run_is_reused(monkeypatch):
+def test_a_finished_run_is_reused(monkeypatch, patchable):
     job = quick()
     first = pretrain(job, progress=False)
     with monkeypatch.context() as patch:
-        patch.setattr("worldreps.pretraining.Experiment", None)
+        patch.setattr("worldreps.experiment.Experiment", None)
         assert pretrain(job).metrics == first.metrics
     again = pretrain(job, force=True)
     assert again.metrics["seconds"] != first.metrics["seconds"] and again.metrics["scores"] == first.metrics["scores"]
@@ -128,21 +125,21 @@ def test_a_forced_run_keeps_the_old_one_until_it_has_finished(tmp_path, monkeypa
     first = pretrain(quick(), tmp_path)
     previous = Path(f"{first.folder}.previous")
     for at in (16, 8):
-        interrupt(quick(), tmp_path, monkeypatch, at, force=True)
+        interrupt(quick(), tmp_path, at, force=True)
         assert Run(previous).metrics == first.metrics and len(arrays(first.folder)) == at // 4
     assert len(pretrain(quick(), tmp_path).record["attempts"]) == 2 and not previous.exists()
 
 
 @pytest.mark.parametrize("name", ["resume.safetensors", "weights/00000008.safetensors"])
 def test_a_damaged_checkpoint_is_named(tmp_path, monkeypatch, name):
-    interrupt(quick(), tmp_path, monkeypatch, 16)
+    interrupt(quick(), tmp_path, 16)
     (quick().folder(tmp_path) / name).write_bytes(b"half")
     with pytest.raises(InputError, match=f"{name} is damaged"):
         pretrain(quick(), tmp_path)
 
 
 def test_resuming_with_other_libraries_is_said_aloud(tmp_path, monkeypatch, capsys):
-    interrupt(quick(), tmp_path, monkeypatch, 16)
+    interrupt(quick(), tmp_path, 16)
     monkeypatch.setattr(_store, "version", lambda name: "0.1")
     assert len(pretrain(quick(), tmp_path).record["attempts"]) == 2
     assert "It began with other versions" in capsys.readouterr().err
@@ -167,7 +164,7 @@ def test_the_stored_run_is_the_one_that_was_measured(smoke_run):
     job, fresh = plan("smoke"), Experiment(plan("smoke"))
     assert smoke_run.curves.step.tolist() == [0, 20, 40]
     assert torch.equal(smoke_run.model(0).head.weight, fresh.model.head.weight.cpu())
-    assert smoke_run.world.cities.equals(job.world.cities) and smoke_run.tokenizer == fresh.tokenizer
+    assert smoke_run.world.cities.equals(job.world.cities) and smoke_run.tokenizer == job.tokenizer
     model = smoke_run.model()
     scores = {q.task.name: q.task.score(ask(model, smoke_run.tokenizer, q), q.answers) for q in job.tests}
     assert scores == smoke_run.metrics["scores"]
@@ -220,14 +217,14 @@ def test_the_gpu_loss_is_one_graph_that_never_recompiles():
     assert len(graphs) == 1
 
 
-def test_a_replayed_step_is_the_ordinary_one(tmp_path, monkeypatch):
+def test_a_replayed_step_is_the_ordinary_one(tmp_path, monkeypatch, patchable):
     """All of a CUDA graph's step but the recording: it has only the batch and the rates that it was first given."""
     job = quick(optimizer="adamw", tree=False, embedding_lr=3)
     ordinary, recorded = pretrain(job, tmp_path / "ordinary"), []
     monkeypatch.setattr("worldreps.training._graphs._Recorder", lambda step: recorded.append(step) or step)
     monkeypatch.setattr("worldreps.training._fast._can_compile", lambda device: False)
-    monkeypatch.setattr("worldreps.pretraining.choose_loss", lambda *given: for_gpu(plain_loss, job.config, "cpu"))
-    interrupt(job, tmp_path / "replayed", monkeypatch, 16)
+    monkeypatch.setattr("worldreps.job.choose_loss", lambda *given: for_gpu(plain_loss, job.config, "cpu"))
+    interrupt(job, tmp_path / "replayed", 16)
     replayed = pretrain(job, tmp_path / "replayed")
     assert len(recorded) == 2 and replayed.record["attempts"][-1]["path"] == "plain, in a cuda graph"
     assert torch.allclose(replayed.model().embedding.weight, ordinary.model().embedding.weight, atol=1e-4)
@@ -246,7 +243,7 @@ def test_a_card_that_pytorch_cannot_run_is_not_taken(monkeypatch):
 @pytest.mark.parametrize("compiled", [True, False])
 def test_a_gpu_trains_and_resumes_as_the_cpu_does(tmp_path, monkeypatch, precision, optimizer, compiled):
     job = quick(device="cuda", precision=precision, compile=compiled, optimizer=optimizer)
-    interrupt(job, tmp_path / "gpu", monkeypatch, 16)
+    interrupt(job, tmp_path / "gpu", 16)
     gpu, cpu = pretrain(job, tmp_path / "gpu"), pretrain(quick(optimizer=optimizer), tmp_path / "cpu")
     assert gpu.record["attempts"][-1]["device"] == "cuda"
     assert np.allclose(gpu.curves.test_loss, cpu.curves.test_loss, atol=0.05)

@@ -18,7 +18,7 @@ from ._runs.folders import THINNED, store_folder
 from .errors import check_name
 from .store import Run
 
-# %% ../nbs/api/6_runs/18_pretrained.ipynb #50964340
+# %% ../nbs/api/6_runs/18_pretrained.ipynb #d218f44c
 SHIPPED = {  # the checkpoints whose weights are shipped
     "laptop": (0, 2, 4, 6, 10, 20),
     "demo": (0, 1, 3, 10),
@@ -41,27 +41,30 @@ def _folder(name: str) -> Path:
     return found[0] if found else shipped("models") / name
 
 
-def load(name: str | Path = "laptop", runs: str | Path | None = None) -> Run:
+def load(name: str | Path = "laptop", runs: str | Path | None = None, model: type | None = None) -> Run:
     """A run, by its name or folder, or a shipped model.
 
     The parents are "demo", "laptop", "faithful", "faithful-1" and "faithful-2". The fine-tunes of "laptop" are
     "atlantis-angle" and "atlantis-distance", and those of "faithful" are "faithful-angle" and "faithful-distance".
+    `model` is the class of a run that trained a network of your own.
     """
     if name not in SHIPPED:
         for folder in store_folder(runs) / name, Path(name).expanduser():
             if folder.is_dir():
-                return Run(folder)
+                return Run(folder, model)
         stored = [path.parent.name for path in store_folder(runs).glob("*/complete")]
         check_name("run", str(name), [*SHIPPED, *get_close_matches(str(name), stored, 3, 0.3)])
     return Run(_folder(str(name)))
 
-# %% ../nbs/api/6_runs/18_pretrained.ipynb #a4ece7e6
+# %% ../nbs/api/6_runs/18_pretrained.ipynb #71555391
 def _ship(run: Run, name: str) -> None:
     """Replace a shipped model by a thinned copy of `run`."""
     shutil.rmtree(_folder(name), ignore_errors=True)
     folder = shipped("models") / (run.folder.name if name in _PARENTS else name)
     for step in run.curves.step:
-        write_file(at_step(folder, "representations", step), save({"decoded": run.decoded(step).astype(np.float32)}))
+        arrays = {"decoded": run.decoded(step).astype(np.float32)}
+        arrays |= {"cities": run.representations()[:32]} if step == run.config.steps else {}  # to check a model against
+        write_file(at_step(folder, "representations", step), save(arrays))
     for step in run.curves.step[list(SHIPPED[name])]:
         write_file(at_step(folder, "weights", step), at_step(run.folder, "weights", step).read_bytes())
     write_file(folder / THINNED, "")

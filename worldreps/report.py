@@ -83,7 +83,7 @@ td, th { padding: .3rem .4rem; text-align: left; vertical-align: top; border-bot
 <img alt="{{ title }}" src="data:image/png;base64,{{ png }}">{% endfor %}</div>{% endmacro %}
 """
 
-# %% ../nbs/api/6_runs/13_report.ipynb #04c3359c
+# %% ../nbs/api/6_runs/13_report.ipynb #2002a170
 _PAGE = """<h1>Is there a map inside the network?</h1>
 <p class="answer"><strong>
 {% if run.record.preset == "smoke" %}This run cannot say.</strong> The smoke preset only tests the software.
@@ -92,10 +92,11 @@ _PAGE = """<h1>Is there a map inside the network?</h1>
 {% else %}No, or not yet.</strong> The {{ many }}' places cannot be read from inside it.{% endif %}
 The score, R², is <strong>{{ "{:z.3f}".format(m.probe_r2) }}</strong>, against
 {{ "{:z.3f}".format(m.probe_r2_untrained) }} before training.</p>
-<p>A Transformer was trained on {{ "{:,}".format(c.steps * c.batch) }} questions about
+<p>A {{ run.record.get("network", {}).get("name", "Transformer") }} was trained on
+{{ "{:,}".format(c.steps * c.batch) }} questions about
 {{ "{:,}".format(run.world | length) }} {{ many }}. It saw their IDs and the answers, and never a coordinate. We then
-fitted a <em>probe</em>: a linear map from its activations, at layer {{ c.probe_layer % (c.layers + 1) }} of
-{{ c.layers }}, to each {{ one }}'s place. R² is the share of the variation in those places that the probe explains, for
+fitted a <em>probe</em>: a linear map from its activations, at layer {{ run.layer }} of {{ run.layers }},
+to each {{ one }}'s place. R² is the share of the variation in those places that the probe explains, for
 {{ many }} that it was not fitted on. It is 1 for a perfect map, and 0 for always guessing the middle. The mean error is
 {{ "%.3g" % m.probe_error }} {{ run.world.units }}{% if plane %}, and a unit is {{ run.world.grid.unit }}{% endif %}.
 {% if run.world.latent.shape[1] > 2 %}A place has {{ run.world.latent.shape[1] }} coordinates. R² is the mean over

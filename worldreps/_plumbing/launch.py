@@ -103,7 +103,7 @@ def _kernel(environment: Mapping[str, str], name: str) -> Iterator[_Kernel]:
 def _brief_spinning() -> dict[str, str]:
     return {} if os.environ.keys() & {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} else {"GOMP_SPINCOUNT": "1000"}
 
-# %% ../../nbs/api/9_appendix/12_launch.ipynb #9417ddc3
+# %% ../../nbs/api/9_appendix/12_launch.ipynb #af1673d5
 def find_notebook(name: str) -> Path:
     """A notebook that comes with the package, such as "experiments/pretrain"."""
     return shipped(f"nbs/{name}.ipynb")
@@ -131,7 +131,7 @@ def execute(
         notebook.cells = [nbformat.v4.new_code_cell(_EMPTYING), *wanted]
     with (
         tempfile.TemporaryDirectory(prefix="worldreps") as folder,
-        _kernel({**_brief_spinning(), **(environment or {})}, series) as kernel,
+        _kernel({"WORLDREPS_UNWATCHED": "1", **_brief_spinning(), **(environment or {})}, series) as kernel,
     ):
         draft, failed = Path(folder, "draft.ipynb"), target.with_name("failed.ipynb")
         if packed:

@@ -5,19 +5,21 @@
 # %% auto #0
 __all__ = ['every', 'locked']
 
-# %% ../../nbs/api/9_appendix/20_locks.ipynb #e82c72b4
+# %% ../../nbs/api/9_appendix/20_locks.ipynb #c9d84d28
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from uuid import uuid4
 
 from filelock import FileLock, Timeout
 
 from .files import write_file
+from ..errors import RunFailed
 
-# %% ../../nbs/api/9_appendix/20_locks.ipynb #fbc62089
+# %% ../../nbs/api/9_appendix/20_locks.ipynb #17ea06c7
 @contextmanager
 def every(seconds: float, act: Callable[[], object]) -> Iterator[None]:
     """Call a function again and again, in another thread, until the block ends."""
@@ -49,24 +51,37 @@ def _wait(lock: FileLock, pulse: Path, patience: float) -> None:
                 pulse.unlink()  # of several who wait, only one gets past this
                 Path(lock.lock_file).unlink()
 
-
+# %% ../../nbs/api/9_appendix/20_locks.ipynb #c57b3bd2
 @contextmanager
-def locked(path: Path, on_waiting: Callable[[], object], patience: float = 600) -> Iterator[None]:
-    """Hold the lock at `path`."""
-    lock, pulse = FileLock(path), path.with_name(f"{path.name}.holder")
+def locked(path: Path, on_waiting: Callable[[], object], patience: float = 600) -> Iterator[Callable[[], None]]:
+    """Hold the lock at `path`, and give a function that raises an error if it has been broken."""
+    lock, pulse, me = FileLock(path), path.with_name(f"{path.name}.holder"), f"{socket.gethostname()} {uuid4().hex}"
     try:
         lock.acquire(timeout=0)
     except Timeout:
         on_waiting()
         _wait(lock, pulse, patience)
 
-    def beat() -> None:
-        write_file(pulse, f"{socket.gethostname()} {time.time()}")
+    def is_mine() -> bool:
+        with suppress(FileNotFoundError):
+            return pulse.read_text().startswith(me)
+        return False
+
+    def held() -> None:
+        if not is_mine():
+            raise RunFailed(
+                f"Another process has taken over {path.stem}, so this one stops. Repeat the command to wait for it."
+            )
+
+    def beat(first: bool = False) -> None:
+        if first or is_mine():
+            write_file(pulse, f"{me}@{time.time()}")
 
     try:
-        beat()
+        beat(first=True)
         with every(patience / 20, beat):
-            yield
+            yield held
     finally:
-        pulse.unlink(missing_ok=True)
+        if is_mine():
+            pulse.unlink()
         lock.release()

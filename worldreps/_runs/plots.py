@@ -46,7 +46,7 @@ def tallness(run: Run) -> float:
 def _start(run: Run) -> str:
     return "before fine-tuning" if "parent" in run.record else "untrained"
 
-# %% ../../nbs/api/6_runs/12_plots.ipynb #2885c1a3
+# %% ../../nbs/api/6_runs/12_plots.ipynb #70b2ee02
 def _on_the_map(run: Run, places: np.ndarray, title: str, frame: bool, ax: Axes) -> None:
     plot_points(ax, places, run.probed.regions, title, axis_labels(run.world), run.probed.latent)
     ax.axis(frame)
@@ -59,11 +59,12 @@ def map_panels(run: Run) -> list[Panel]:
 
 
 def forming_panels(run: Run) -> list[Panel]:
-    later = len(run.curves) - 9
-    shown = np.arange(9) + np.rint(later * np.linspace(0, 1, 9) ** 3).astype(int) if later > 0 else run.curves.index
+    read = run.curves.dropna(subset="probe_r2")  # a shipped run cannot be measured again at every checkpoint
+    later = len(read) - 9
+    shown = np.arange(9) + np.rint(later * np.linspace(0, 1, 9) ** 3).astype(int) if later > 0 else range(len(read))
     titles = {
         row.step: f"{f'step {row.step:,}' if row.step else _start(run)}: R² {row.probe_r2:z.3f}"
-        for row in run.curves.iloc[shown].itertuples()
+        for row in read.iloc[shown].itertuples()
     }
     return [partial(_on_the_map, run, run.decoded(step), title, False) for step, title in titles.items()]
 

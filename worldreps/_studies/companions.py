@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plan_companion', 'Reading', 'write_companion_report']
 
-# %% ../../nbs/api/8_papers/7_companions.ipynb #a5e2e5a0
+# %% ../../nbs/api/8_papers/7_companions.ipynb #eeddb900
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -16,15 +16,15 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from .._plumbing.files import write_file
-from .._runs.base_job import BaseJob
-from .._runs.folders import Stored
-from .._runs.job_kind import JobKindRun
+from .._runs.base_job import BaseJob, JobRun
+from .._runs.stored import Stored
+from .symbolic_worlds import get_world
 from ..analysis import probe
 from ..boolean.identification import IDENTIFICATION
 from ..config import Settings
 from ..errors import InputError
 from ..evidence.analysis import ood_probe
-from ..evidence.runs import EVIDENCE, EvidenceRun
+from ..evidence.runs import EvidenceJob, EvidenceRun
 from ..integers.tasks import TRAINED
 from ..panels import curves
 from ..permutations.world import pools
@@ -32,17 +32,17 @@ from ..report import HEAD, as_pictures
 from ..symbolic import runs as symbolic
 from ..symbolic._tables import implied, targets_of
 
-# %% ../../nbs/api/8_papers/7_companions.ipynb #6871d816
+# %% ../../nbs/api/8_papers/7_companions.ipynb #95e0231c
 def plan_companion(world: str, preset: str, tasks: str, seed: int, settings: Settings) -> BaseJob:
     """A job in one of those worlds. For permutations and integers, "all" is the sixteen tasks of a study's model."""
     if world in ("permutations", "integers"):
         sixteen = pools(0)["A"] if world == "permutations" else list(TRAINED)
-        return symbolic.plan(symbolic.get_world(world), preset, sixteen if tasks == "all" else tasks, seed, settings)
+        return symbolic.plan(get_world(world), preset, sixteen if tasks == "all" else tasks, seed, settings)
     if tasks != "all":
         raise InputError(f"The tasks of the {world} world have no names. Choose how many, as in --set tasks=6.")
-    return (EVIDENCE if world == "evidence" else IDENTIFICATION).plan(preset, seed, settings)
+    return (EvidenceJob if world == "evidence" else IDENTIFICATION).plan(preset, seed, settings)
 
-# %% ../../nbs/api/8_papers/7_companions.ipynb #a78de980
+# %% ../../nbs/api/8_papers/7_companions.ipynb #78027fe6
 class Reading(NamedTuple):
     question: str
     method: str
@@ -51,7 +51,7 @@ class Reading(NamedTuple):
 
 
 def _symbolic(run: symbolic.SymbolicRun) -> Reading:
-    world = symbolic.get_world(run.record["world"])
+    world = get_world(run.record["world"])
     objects, table = targets_of(world, run.config)
     unseen = table.drop(columns=list(implied(world, run.config, run.tasks)))
     steps = {"trained": None, "untrained": 0} if unseen.shape[1] else {}
@@ -80,7 +80,7 @@ def _evidence(run: EvidenceRun) -> Reading:
     )
 
 
-def _bits(run: JobKindRun) -> Reading:
+def _bits(run: JobRun) -> Reading:
     return Reading(
         "Does the network find the hidden bits?",
         f"It saw {run.config.seen} bits, which are a scrambling of {run.config.latents} hidden ones, and learnt "

@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = ['CLAIMS', 'THEOREMS', 'STUDIES']
 
-# %% ../../nbs/api/8_papers/6_boolean/08_study.ipynb #17be1b3c
+# %% ../../nbs/api/8_papers/6_boolean/08_study.ipynb #098f2276
 from functools import partial
 
-from .._studies.ledger import Claim, Trial
-from .._studies.results import StudyPlan
-from .._studies.rules import Rulebook, Tables, rows_of
-from .._studies.tables import RUNS, computed
+from .._studies.design import Study
+from .._studies.rules import Claim, Rulebook, Trial
+from .._studies.tables import computed
 from worldreps.boolean._tables import (
     AWARE,
     EXAMPLES,
@@ -20,12 +19,12 @@ from worldreps.boolean._tables import (
     PREDICTED,
     STANDARD,
     UNIFORM,
-    checked,
-    steps,
+    jobs,
 )
 from ._theorems import CHECKS, chances
+from ..findings import Findings
 
-# %% ../../nbs/api/8_papers/6_boolean/08_study.ipynb #6f282496
+# %% ../../nbs/api/8_papers/6_boolean/08_study.ipynb #d7f93d79
 CLAIMS, THEOREMS = Rulebook(), [computed(f"z{number}", check) for number, check in enumerate(CHECKS, 1)]
 _theorem = partial(CLAIMS.add, published="a theorem", once=True)
 
@@ -37,8 +36,8 @@ _theorem = partial(CLAIMS.add, published="a theorem", once=True)
     measured="exceptions",
     control="cases in which flat is strictly cheaper",
 )
-def _one_task(tables: Tables, seed: int) -> Trial:
-    rows = tables(THEOREMS[0])
+def _one_task(found: Findings, seed: int) -> Trial:
+    rows = found[THEOREMS[0]]
     exceptions = rows.cases[rows.flat > rows.shared].sum()
     return Trial(exceptions, rows.cases[rows.flat < rows.shared].sum(), bool(exceptions == 0))
 
@@ -50,8 +49,8 @@ def _one_task(tables: Tables, seed: int) -> Trial:
     measured="flat less shared cost, for eight linear tasks",
     control="for tasks of full degree",
 )
-def _many_tasks(tables: Tables, seed: int) -> Trial:
-    rows = tables(THEOREMS[1]).set_index(["degree", "tasks"])
+def _many_tasks(found: Findings, seed: int) -> Trial:
+    rows = found[THEOREMS[1]].set_index(["degree", "tasks"])
     lead, due = rows.flat - rows.shared, rows.saved > 9
     return Trial(lead[1, 8], lead[3, 8], bool(due.any() and (lead[due] > 0).all()))
 
@@ -63,11 +62,11 @@ def _many_tasks(tables: Tables, seed: int) -> Trial:
     measured="different means",
     control="over the linear tasks alone",
 )
-def _free_lunch(tables: Tables, seed: int) -> Trial:
-    means = tables(THEOREMS[2]).tasks.value_counts()
+def _free_lunch(found: Findings, seed: int) -> Trial:
+    means = found[THEOREMS[2]].tasks.value_counts()
     return Trial(means["all"], means["linear"], bool(means["all"] == 1))
 
-# %% ../../nbs/api/8_papers/6_boolean/08_study.ipynb #edbfda0e
+# %% ../../nbs/api/8_papers/6_boolean/08_study.ipynb #3b3cef6d
 @_theorem(
     "low-degree-identifies",
     says="If tasks tend to have a low degree, the cheapest representation is the world.",
@@ -76,8 +75,8 @@ def _free_lunch(tables: Tables, seed: int) -> Trial:
     measured="the cheapest representations",
     control="with no linear tasks",
 )
-def _identifies(tables: Tables, seed: int) -> Trial:
-    rows = tables(THEOREMS[3])
+def _identifies(found: Findings, seed: int) -> Trial:
+    rows = found[THEOREMS[3]]
     best, tied = (cost == cost.min() for cost in (rows.eval("head1 + head2 + head3"), rows.eval("head2 + head3")))
     return Trial(rows.representations[best].sum(), rows.representations[tied].sum(), bool((best == rows.true).all()))
 
@@ -90,8 +89,8 @@ def _identifies(tables: Tables, seed: int) -> Trial:
     measured="the largest error through the latents",
     control="the smallest flat one",
 )
-def _benefit(tables: Tables, seed: int) -> Trial:
-    rows = tables(THEOREMS[4]).query("task == 'last'")
+def _benefit(found: Findings, seed: int) -> Trial:
+    rows = found[THEOREMS[4]].query("task == 'last'")
     return Trial(rows.shared.max(), rows.flat.min(), bool(rows.shared.max() == 0 and rows.flat.min() > 1))
 
 
@@ -103,11 +102,11 @@ def _benefit(tables: Tables, seed: int) -> Trial:
     measured="world models among the cheapest, when chained",
     control="when swapped and flipped",
 )
-def _basis(tables: Tables, seed: int) -> Trial:
-    _, kept, chained = tables(THEOREMS[5]).itertuples()
+def _basis(found: Findings, seed: int) -> Trial:
+    _, kept, chained = found[THEOREMS[5]].itertuples()
     return Trial(chained.true, kept.true, bool(chained.true == 0 and kept.true == kept.cheapest))
 
-# %% ../../nbs/api/8_papers/6_boolean/08_study.ipynb #45ffec90
+# %% ../../nbs/api/8_papers/6_boolean/08_study.ipynb #61e481d4
 @CLAIMS.add(
     "error-falls-with-tasks",
     says="Identification error falls as tasks go from 1 to 64.",
@@ -117,8 +116,8 @@ def _basis(tables: Tables, seed: int) -> Trial:
     measured="error with 64 tasks",
     control="the lowest of those three",
 )
-def _error_falls(tables: Tables, seed: int) -> Trial:
-    rows = rows_of(tables, IDENTIFIED, seed)
+def _error_falls(found: Findings, seed: int) -> Trial:
+    rows = found.of(IDENTIFIED, seed)
     last = rows[rows.step == rows.step.max()]
     error = last[last.role.isin(["degree 2", "degree 3", "degree 4"])].groupby("tasks").error.mean()
     uniform = last.error[(last.role == UNIFORM) & (last.tasks == 64)].item()
@@ -135,14 +134,14 @@ def _error_falls(tables: Tables, seed: int) -> Trial:
     measured="the smaller of the two ratios",
     control="the ratio for a kink",
 )
-def _extrapolates(tables: Tables, seed: int) -> Trial:
-    error = rows_of(tables, EXTRAPOLATED, seed).groupby(["role", "curve"]).outside.median()
+def _extrapolates(found: Findings, seed: int) -> Trial:
+    error = found.of(EXTRAPOLATED, seed).groupby(["role", "curve"]).outside.median()
     ratio = error[STANDARD] / error[AWARE]
     return Trial(least := ratio[["quadratic", "cubic"]].min(), ratio["kink"], bool(least >= 5))
 
 
-def _predicts(motion: str, layer_norm: bool, tables: Tables, seed: int) -> Trial:
-    rows = rows_of(tables, PREDICTED, seed)
+def _predicts(motion: str, layer_norm: bool, found: Findings, seed: int) -> Trial:
+    rows = found.of(PREDICTED, seed)
     error = rows[(rows.motion == motion) & (rows.layer_norm == layer_norm)].set_index(["role", "shifted"]).rollout
     ratio = error[AWARE].clip(upper=1e4) / error[STANDARD].clip(upper=1e4)
     return Trial(ratio[True], ratio[False], bool(ratio[True] <= 0.72))
@@ -155,27 +154,26 @@ for _name, _motion, _published in [
     _claim = Claim(
         f"The basis-aware Transformer predicts {_name.replace('-', ' ')} better out of distribution.",
         "Its error over a roll-out is at most 0.72 of the standard Transformer's. Errors are capped at 10,000.",
-        _published,
         "the ratio of the errors",
         "in distribution",
+        _published,
     )
     _untested = _claim._replace(
-        rule="None. We could not learn the paper's set-up, and in ours a square unit cannot help.", tested=False
+        rule="None. We could not learn the paper's set-up, and in ours a square unit cannot help."
     )
-    CLAIMS[_name] = _untested, lambda tables, seed: Trial(float("nan"), float("nan"), None)
+    CLAIMS[_name] = _untested, lambda found, seed: Trial(float("nan"), float("nan"), None)
     for _ending, _norm, _where in ("our-variant", True, "in our set-up"), ("no-norm", False, "with no layer norms"):
         _ours = _claim._replace(says=f"{_claim.says[:-1]}, {_where}.", published="")
         CLAIMS[f"{_name}-{_ending}"] = _ours, partial(_predicts, _motion, _norm)
 
-# %% ../../nbs/api/8_papers/6_boolean/08_study.ipynb #f7f65ae7
+# %% ../../nbs/api/8_papers/6_boolean/08_study.ipynb #230018f5
 STUDIES = [
-    StudyPlan(
+    Study(
         "boolean",
-        "Six theorems by enumeration, networks of 1 to 64 tasks about hidden bits, and basis-aware networks on curves "
-        "and on motion.",
-        steps,
-        checked,
-        tables=(RUNS, *THEOREMS, computed("z4_chances", chances), IDENTIFIED, EXTRAPOLATED, EXAMPLES, PREDICTED),
+        about="Six theorems by enumeration, networks of 1 to 64 tasks about hidden bits, and basis-aware networks "
+        "on curves and on motion.",
+        jobs=jobs,
+        tables=(*THEOREMS, computed("z4_chances", chances), IDENTIFIED, EXTRAPOLATED, EXAMPLES, PREDICTED),
         claims=CLAIMS,
         figures=("3_companions/05_theorems", "3_companions/06_hidden_bits"),
     )

@@ -5,25 +5,24 @@
 # %% auto #0
 __all__ = ['CLAIMS', 'least_alike']
 
-# %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #b14ba548
+# %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #44fe5ce4
 from functools import partial
 
 import numpy as np
 import pandas as pd
 
-from .._studies.ledger import Trial
-from .._studies.rules import NotRun, Rulebook, Tables, rows_of
-from ..analysis import MEASURES
-from ._tables import ANGLE_CURVES, CONVERGENCE, MIXED_SCORES, MODELS, SCORES, SHAPES, SINGLE_CKA
+from .._studies.model_tables import ANGLE_CURVES, CONVERGENCE, MIXED_SCORES, MODELS, SCORES, SHAPES, SINGLE_CKA
+from .._studies.rules import Rulebook, Trial
+from ..findings import Findings
 
-# %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #1608ce1b
+# %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #1834c013
 CLAIMS = Rulebook()
 
 
-def _model(tables: Tables, seed: int, tasks: str) -> pd.Series:
-    return rows_of(tables, MODELS, seed).set_index("tasks").loc[tasks]
+def _model(found: Findings, seed: int, tasks: str) -> pd.Series:
+    return found.of(MODELS, seed).set_index("tasks").loc[tasks]
 
-# %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #633467a7
+# %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #142c4c60
 @CLAIMS.add(
     "map-emerges",
     says="Training on angles alone builds a map that a linear probe can read.",
@@ -32,8 +31,8 @@ def _model(tables: Tables, seed: int, tasks: str) -> pd.Series:
     measured="held-out R²",
     control="untrained",
 )
-def _map_emerges(tables: Tables, seed: int) -> Trial:
-    angle = _model(tables, seed, "angle")
+def _map_emerges(found: Findings, seed: int) -> Trial:
+    angle = _model(found, seed, "angle")
     return Trial(angle.r2, angle.r2_untrained, angle.r2 >= 0.9 and angle.r2_untrained < 0.1)
 
 
@@ -54,19 +53,18 @@ def _halfway(steps: pd.Series, curve: pd.Series, start: float) -> float:
     measured="steps by which R² leads",
     control="final R² with shuffled cities",
 )
-def _probe_leads(tables: Tables, seed: int) -> Trial:
-    c, shuffled = rows_of(tables, ANGLE_CURVES, seed), _model(tables, seed, "angle").r2_shuffled
+def _probe_leads(found: Findings, seed: int) -> Trial:
+    c, shuffled = found.of(ANGLE_CURVES, seed), _model(found, seed, "angle").r2_shuffled
     if c.probe_r2.iloc[-1] < 0.5 or c.angle.iloc[-1] >= c.angle_guess.iloc[0]:
         return Trial(np.nan, shuffled, None)
     lead = _halfway(c.step, c.angle, c.angle_guess.iloc[0]) - _halfway(c.step, c.probe_r2, c.probe_r2.iloc[0])
     return Trial(lead, shuffled, lead > 0)
 
-# %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #caf935c5
-def _among_learnt(tables: Tables, seed: int) -> pd.DataFrame:
+# %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #5f05c509
+def _among_learnt(found: Findings, seed: int) -> pd.DataFrame:
     """CKA between this seed's single-task models and any seed's, where both learnt."""
-    scores, pairs = tables(SCORES), rows_of(tables, SINGLE_CKA, seed)
-    if seed not in set(scores.seed):
-        raise NotRun
+    found.of(SCORES, seed)  # without which this seed cannot be tried
+    scores, pairs = found[SCORES], found.of(SINGLE_CKA, seed)
     learnt = scores[scores.learnt & (scores.tasks == scores.task)][["tasks", "seed"]]
     pairs = pairs[pairs.layer == pairs.layer.max()]
     return pairs.merge(learnt).merge(learnt.add_prefix("other_"))
@@ -81,8 +79,8 @@ def _among_learnt(tables: Tables, seed: int) -> pd.DataFrame:
     measured="CKA within a task",
     control="between tasks",
 )
-def _task_shapes(tables: Tables, seed: int) -> Trial:
-    pairs = _among_learnt(tables, seed).query("seed != other_seed")
+def _task_shapes(found: Findings, seed: int) -> Trial:
+    pairs = _among_learnt(found, seed).query("seed != other_seed")
     same, other = pairs.query("tasks == other_tasks").cka.mean(), pairs.query("tasks != other_tasks").cka.mean()
     return Trial(same, other, None if np.isnan(same - other) else same > other)
 
@@ -97,15 +95,15 @@ def _task_shapes(tables: Tables, seed: int) -> Trial:
     measured="breadth for distance",
     control="for angle",
 )
-def _threads(tables: Tables, seed: int) -> Trial:
+def _threads(found: Findings, seed: int) -> Trial:
     both = ["distance", "angle"]
-    distance, angle = (rows_of(tables, SHAPES, seed).set_index("tasks").loc[task] for task in both)
-    tried = rows_of(tables, SCORES, seed).set_index("tasks").learnt[both].all()
+    distance, angle = (found.of(SHAPES, seed).set_index("tasks").loc[task] for task in both)
+    tried = found.of(SCORES, seed).set_index("tasks").learnt[both].all()
     ranks = {"effective rank for distance": distance["rank"], "effective rank for angle": angle["rank"]}
     holds = distance.breadth < 0.25 and angle.breadth >= 0.4
     return Trial(distance.breadth, angle.breadth, holds if tried else None, ranks)
 
-# %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #050f661c
+# %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #8d558f69
 def least_alike(pairs: pd.DataFrame) -> Trial:
     """Whether distance has the lowest mean CKA, in some rows of `SINGLE_CKA`."""
     if "distance" not in (means := pairs.groupby("tasks").cka.mean()) or len(means) < 3:
@@ -122,12 +120,12 @@ def least_alike(pairs: pd.DataFrame) -> Trial:
     measured="distance's mean CKA",
     control="lowest of the other tasks",
 )
-def _distance_diverges(tables: Tables, seed: int) -> Trial:
-    return least_alike(_among_learnt(tables, seed).query("seed == other_seed"))
+def _distance_diverges(found: Findings, seed: int) -> Trial:
+    return least_alike(_among_learnt(found, seed).query("seed == other_seed"))
 
-# %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #65c3ecf0
-def _crossing(tables: Tables, seed: int, partners: int) -> pd.DataFrame:
-    scores = rows_of(tables, MIXED_SCORES if partners else SCORES, seed)
+# %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #6d04002a
+def _crossing(found: Findings, seed: int, partners: int) -> pd.DataFrame:
+    scores = found.of(MIXED_SCORES if partners else SCORES, seed)
     return scores[(scores.task == "crossing") & (scores.tasks != "all") & (scores.tasks.str.count(r"\+") == partners)]
 
 
@@ -139,8 +137,8 @@ def _crossing(tables: Tables, seed: int, partners: int) -> pd.DataFrame:
     measured="accuracy",
     control="always the commonest answer",
 )
-def _crossing_fails(tables: Tables, seed: int) -> Trial:
-    alone = _crossing(tables, seed, 0).iloc[0]
+def _crossing_fails(found: Findings, seed: int) -> Trial:
+    alone = _crossing(found, seed, 0).iloc[0]
     return Trial(alone.score, alone.guess, alone.score < 0.6)
 
 
@@ -152,11 +150,20 @@ def _crossing_fails(tables: Tables, seed: int) -> Trial:
     measured="median accuracy in a pair",
     control="alone",
 )
-def _crossing_learns(tables: Tables, seed: int) -> Trial:
-    paired = _crossing(tables, seed, 1).score.median()
-    return Trial(paired, _crossing(tables, seed, 0).score.iloc[0], paired >= 0.7)
+def _crossing_learns(found: Findings, seed: int) -> Trial:
+    paired = _crossing(found, seed, 1).score.median()
+    return Trial(paired, _crossing(found, seed, 0).score.iloc[0], paired >= 0.7)
 
-# %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #083ff638
+# %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #778f8fe4
+def _rise(found: Findings, seed: int, models: str) -> Trial:
+    table = found.of(CONVERGENCE, seed)
+    table = table[(table.measure == "cka") & (table.layer == found[MODELS].layer.iloc[0])]
+    rise = table.pivot(index="count", columns="models", values="value").diff()
+    second, third = rise.loc[2, models], rise.loc[3, models]
+    holds = None if np.isnan(second + third) else second >= 0.05 and third >= -0.05
+    return Trial(second, rise.loc[2, "untrained"], holds, {"the change from two tasks to three": third})
+
+
 @CLAIMS.add(
     "multitask-convergence",
     says="Models that share no task grow more alike as each is given more tasks.",
@@ -166,13 +173,8 @@ def _crossing_learns(tables: Tables, seed: int) -> Trial:
     measured="rise from one task to two",
     control="the same rise, untrained",
 )
-def _converges(tables: Tables, seed: int, measure: str = "cka", models: str = "all") -> Trial:
-    table, sign = rows_of(tables, CONVERGENCE, seed), -1 if measure == "procrustes" else 1
-    table = table[(table.measure == measure) & (table.layer == tables(MODELS).layer.iloc[0])]
-    rise = sign * table.pivot(index="count", columns="models", values="value").diff()
-    second, third = rise.loc[2, models], rise.loc[3, models]
-    holds = None if np.isnan(second + third) else second >= 0.05 and third >= -0.05
-    return Trial(second, rise.loc[2, "untrained"], holds, {"the change from two tasks to three": third})
+def _converges(found: Findings, seed: int) -> Trial:
+    return _rise(found, seed, "all")
 
 
 @CLAIMS.add(
@@ -184,25 +186,16 @@ def _converges(tables: Tables, seed: int, measure: str = "cka", models: str = "a
     measured="R² from three components",
     control="untrained",
 )
-def _seven_task_map(tables: Tables, seed: int) -> Trial:
-    model, learnt = _model(tables, seed, "all"), rows_of(tables, SCORES, seed).query("tasks == 'all'").learnt
+def _seven_task_map(found: Findings, seed: int) -> Trial:
+    model, learnt = _model(found, seed, "all"), found.of(SCORES, seed).query("tasks == 'all'").learnt
     holds = learnt.all() and model.r2_3pc >= 0.8
     return Trial(model.r2_3pc, model.r2_3pc_untrained, holds, {"tasks learnt": learnt.sum()})
 
-# %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #bd20a7a7
-def _vary(ending: str, says: str, change: str, **options: str) -> None:
-    claim = CLAIMS["multitask-convergence"][0]
-    claim = claim._replace(says=says, rule=f"As for multitask-convergence, {change}.", published="")
-    if ending == "procrustes":
-        claim = claim._replace(measured="fall from one task to two", control="the same fall, untrained")
-    CLAIMS[f"multitask-convergence-{ending}"] = claim, partial(_converges, **options)
-
-
-_vary(
-    "learnt-only",
-    "They grow more alike even if those that learnt nothing are left out.",
-    "without models that learnt no task",
-    models="learnt",
-)
-for _name in list(MEASURES)[1:]:
-    _vary(_name, f"Convergence also shows under {_name}.", f"with {_name} for CKA", measure=_name)
+# %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #f579c6be
+CLAIMS.add(
+    "multitask-convergence-learnt-only",
+    says="They grow more alike even if those that learnt nothing are left out.",
+    rule="As for multitask-convergence, without models that learnt no task.",
+    measured="rise from one task to two",
+    control="the same rise, untrained",
+)(partial(_rise, models="learnt"))

@@ -5,51 +5,46 @@
 # %% auto #0
 __all__ = ['MAPS', 'SCORES', 'CKA', 'CONVERGENCE', 'TRANSFER', 'POINTS', 'CLAIMS', 'STUDIES']
 
-# %% ../../nbs/api/8_papers/1_cities/14_geometries.ipynb #94dfff62
-from collections.abc import Callable
+# %% ../../nbs/api/8_papers/1_cities/14_geometries.ipynb #d705d70a
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from .._studies.ledger import Trial
-from .._studies.results import StudyPlan
-from .._studies.rules import Rulebook, Tables, rows_of
-from .._studies.steps import Step, step_for
-from .._studies.tables import RUNS, Table, of_groups
-from . import _tables as made
-from ._atlantis_study import on_island
-from ._atlantis_tables import per_run, placed_points, transfer_rows
+from .._runs.transfer import transfer
+from .._studies import model_tables as made
+from .._studies.design import Study
+from .._studies.finetune_tables import per_run, placed_points
+from .._studies.rules import Rulebook, Trial
+from .._studies.tables import Table, of_groups
 from ._claims import least_alike
-from ._steps import city_settings
-from ..config import get_config, split_settings
-from ..job import plan
+from ..config import get_config
+from ..findings import Findings
+from ..job import Job
 from ..store import Run
 from ..task import usual_tasks
 from ..world import named_world
 
-# %% ../../nbs/api/8_papers/1_cities/14_geometries.ipynb #ba8f2d6a
+# %% ../../nbs/api/8_papers/1_cities/14_geometries.ipynb #30fb3460
 _TASKS = {world: usual_tasks(named_world(world, 10)) for world in ("ring", "sphere", "tree")}
 
 
-def _steps(preset: str, seed: int, settings: list[str], runs: Path) -> list[Step]:
-    (before, after), steps, listed = split_settings(settings), get_config(preset).steps, list[Step]()
+def _jobs(study: Study, seed: int) -> Iterator[tuple[str, Job]]:
+    steps = get_config(study.preset).steps
     for world, tasks in _TASKS.items():
-        first, *others = tasks
-        partner = others.pop(seed % 3)
-        combos = *tasks, [first, partner], others
-        brief = [plan(preset, each, seed, {"steps": steps // 2} | before, world) for each in combos]
-        parent = plan(preset, "all", seed, {"steps": steps} | before, world)
-        listed += [step_for(job, runs, world) for job in [*brief, parent]]
-        listed += [on_island(parent, after, runs, task, world) for task in tasks]
-    return listed
+        (first, *others), there = tasks, replace(study, world=world)
+        combos = *tasks, [first, others.pop(seed % 3)], others
+        yield from ((world, there.plan(each, seed, steps=steps // 2)) for each in combos)
+        yield world, (parent := there.plan("all", seed, steps=steps))
+        yield from ((world, there.on_island(parent, task)) for task in tasks)
 
-# %% ../../nbs/api/8_papers/1_cities/14_geometries.ipynb #78143d12
+# %% ../../nbs/api/8_papers/1_cities/14_geometries.ipynb #a8aa8390
 def _by_world(helper: Callable, name: str, rows: Callable, *counts: int, taught: bool = False) -> Table:
     """A step's role is its world."""
     table = helper(name, lambda step: bool(step.needs) == taught and len(step.job.tasks) in counts, rows)
-    return table._replace(reduce=lambda steps: table.reduce(steps).rename(columns={"role": "world"}))
+    return replace(table, reduce=lambda steps: table.reduce(steps).rename(columns={"role": "world"}))
 
 
 def _probed(run: Run) -> pd.DataFrame:
@@ -59,38 +54,38 @@ def _probed(run: Run) -> pd.DataFrame:
 _each, _together = partial(_by_world, per_run), partial(_by_world, partial(of_groups, by="seed role"))
 MAPS, SCORES = _each("maps", _probed, 1, 2, 4), _each("scores", made.score_rows, 1, 2, 4)
 CKA, CONVERGENCE = _together("single_cka", made.cka_between, 1), _together("convergence", made.convergence_of, 1, 2)
-TRANSFER = _each("transfer", transfer_rows, 1, taught=True)
-POINTS = _each("points", placed_points, 4)._replace(first_seed=True)
+TRANSFER = _each("transfer", transfer, 1, taught=True)
+POINTS = replace(_each("points", placed_points, 4), first_seed=True)
 
-# %% ../../nbs/api/8_papers/1_cities/14_geometries.ipynb #402010fa
-def _rows(tables: Tables, table: Table, seed: int, world: str) -> pd.DataFrame:
-    return (rows := rows_of(tables, table, seed))[rows.world == world]
+# %% ../../nbs/api/8_papers/1_cities/14_geometries.ipynb #6290d0c5
+def _rows(found: Findings, table: Table, seed: int, world: str) -> pd.DataFrame:
+    return (rows := found.of(table, seed))[rows.world == world]
 
 
-def _has_a_map(world: str, tables: Tables, seed: int) -> Trial:
-    parent = _rows(tables, MAPS, seed, world).iloc[-1]
+def _has_a_map(world: str, found: Findings, seed: int) -> Trial:
+    parent = _rows(found, MAPS, seed, world).iloc[-1]
     return Trial(parent.r2, parent.r2_untrained, parent.r2 >= 0.8 and parent.r2_untrained < 0.2)
 
 
-def _converges(world: str, tables: Tables, seed: int) -> Trial:
-    rows = _rows(tables, CONVERGENCE, seed, world)
-    rows = rows[(rows.measure == "cka") & (rows.layer == tables(CKA).layer.iloc[0])]
+def _converges(world: str, found: Findings, seed: int) -> Trial:
+    rows = _rows(found, CONVERGENCE, seed, world)
+    rows = rows[(rows.measure == "cka") & (rows.layer == found[CKA].layer.iloc[0])]
     rise = rows.pivot(index="count", columns="models", values="value").diff().loc[2]
     return Trial(rise["all"], rise.untrained, rise["all"] >= 0.05, {"among those that learnt": rise.learnt})
 
 
-def _diverges(world: str, tables: Tables, seed: int) -> Trial:
-    learnt = _rows(tables, SCORES, seed, world).query("learnt and tasks == task").tasks
-    pairs = _rows(tables, CKA, seed, world)
+def _diverges(world: str, found: Findings, seed: int) -> Trial:
+    learnt = _rows(found, SCORES, seed, world).query("learnt and tasks == task").tasks
+    pairs = _rows(found, CKA, seed, world)
     return least_alike(pairs[pairs.tasks.isin(learnt) & pairs.other_tasks.isin(learnt)])
 
 
-def _carries_less(world: str, tables: Tables, seed: int) -> Trial:
-    gives = _rows(tables, TRANSFER, seed, world).query("not taught").groupby("tasks").improvement.mean()
+def _carries_less(world: str, found: Findings, seed: int) -> Trial:
+    gives = _rows(found, TRANSFER, seed, world).query("not taught").groupby("tasks").improvement.mean()
     distance, *others = (gives[name] for name, task in _TASKS[world].items() if not task.is_accuracy)
     return Trial(distance, least := np.min(others), None if np.isnan(distance + least) else distance <= least - 0.2)
 
-# %% ../../nbs/api/8_papers/1_cities/14_geometries.ipynb #e2ab8581
+# %% ../../nbs/api/8_papers/1_cities/14_geometries.ipynb #fda55f1f
 CLAIMS = Rulebook()
 for _world in _TASKS:
     _add = partial(CLAIMS.add, published="")
@@ -125,13 +120,12 @@ for _world in _TASKS:
     )(partial(_carries_less, _world))
 
 STUDIES = [
-    StudyPlan(
+    Study(
         "geometries",
-        "Convergence, and the divergence of distance, on a ring, a sphere and a tree.",
-        _steps,
-        city_settings,
-        (RUNS, MAPS, SCORES, CKA, CONVERGENCE, TRANSFER, POINTS),
-        CLAIMS,
-        figures=("2_atlantis/11_other_geometries",),
+        about="Convergence, and the divergence of distance, on a ring, a sphere and a tree.",
+        jobs=_jobs,
+        tables=[MAPS, SCORES, CKA, CONVERGENCE, TRANSFER, POINTS],
+        claims=CLAIMS,
+        figures=["2_atlantis/11_other_geometries"],
     )
 ]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GRADIENTS', 'MECHANISMS']
 
-# %% ../../nbs/api/8_papers/1_cities/07_why_tables.ipynb #34d4aace
+# %% ../../nbs/api/8_papers/1_cities/07_why_tables.ipynb #fe42e24b
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from .._studies.finetune_tables import ISLANDS, per_run
+from .._studies.model_tables import models, per_model
 from ..analysis import answer_gradients, probe, streams
-from ._atlantis_tables import ISLANDS, per_run
-from ._tables import models, per_model
 from ..data import Questions, draw
 from ..store import Run
 from ..task import TASKS, Task

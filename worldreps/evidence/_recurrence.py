@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fastest_loss']
 
-# %% ../../nbs/api/9_appendix/19_recurrence.ipynb #bd97f0b7
+# %% ../../nbs/api/9_appendix/19_recurrence.ipynb #d56235c7
 import ctypes
 from functools import partial
 from typing import Any
@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runs.edits import edits_to
 from .config import Config
 from .world import Trials
 from ..model._kernels import build, call
@@ -127,13 +126,11 @@ def _in_c(library: ctypes.CDLL, space: Tensor, pair: Any, trials: Trials) -> Ten
     weights = inward.weight, inward.bias, network.body.around.weight, *outward
     return _Loss.apply(library, space, trials.inputs, targets.contiguous(), *weights)
 
-# %% ../../nbs/api/9_appendix/19_recurrence.ipynb #6e0bf98b
+# %% ../../nbs/api/9_appendix/19_recurrence.ipynb #08112fab
 def fastest_loss(plain: Loss, pair: Any, config: Config, trials: Trials) -> Loss:
     """`plain`, or its twin in C for batches like `trials`."""
     suited = config.network in ("leaky", "non-leaky") and config.width % 16 == 0 and config.precision == "float32"
     if not (suited and config.steps >= 1000 and trials.inputs.is_cpu):
-        return plain
-    if edits_to(["model.evidence", "training.evidence"]):
         return plain
     (_, steps, channels), width = trials.inputs.shape, config.width
     outputs = trials.targets[..., trials.scored].shape[2]

@@ -5,25 +5,23 @@
 # %% auto #0
 __all__ = ['CLAIMS', 'STUDIES']
 
-# %% ../../nbs/api/8_papers/5_evidence/08_study.ipynb #3455caa5
+# %% ../../nbs/api/8_papers/5_evidence/08_study.ipynb #459f8d4a
 from functools import partial
 
 import pandas as pd
 
-from .._studies.ledger import Trial
-from .._studies.results import StudyPlan
-from .._studies.rules import Rulebook, Tables, rows_of
-from .._studies.tables import RUNS
+from .._studies.design import Study
+from .._studies.rules import Rulebook, Trial
 from . import _tables as made
-from ._tables import CUED, FIXED_POINTS, FREE, MEASURES, TIME, USUAL, VARIANTS, slow, steps
-from .runs import EVIDENCE
+from ._tables import CUED, FIXED_POINTS, FREE, MEASURES, TIME, USUAL, VARIANTS, jobs, slow
+from ..findings import Findings
 
-# %% ../../nbs/api/8_papers/5_evidence/08_study.ipynb #2471bd2c
+# %% ../../nbs/api/8_papers/5_evidence/08_study.ipynb #89c9b958
 CLAIMS = Rulebook()
 
 
-def _rows(tables: Tables, seed: int, role: str) -> pd.DataFrame:
-    return rows_of(tables, MEASURES, seed).query("role == @role")
+def _rows(found: Findings, seed: int, role: str) -> pd.DataFrame:
+    return found.of(MEASURES, seed).query("role == @role")
 
 
 def _beside(rows: pd.DataFrame, untrained: str = "untrained", averaged: str = "averaged") -> dict[str, float]:
@@ -40,12 +38,12 @@ def _beside(rows: pd.DataFrame, untrained: str = "untrained", averaged: str = "a
     measured="r² with 24 tasks",
     control="with two",
 )
-def _abstraction(tables: Tables, seed: int) -> Trial:
-    rows = _rows(tables, seed, "tasks").set_index("tasks")
+def _abstraction(found: Findings, seed: int) -> Trial:
+    rows = _rows(found, seed, "tasks").set_index("tasks")
     many, few = rows.ood[24], rows.ood[2]
     return Trial(many, few, bool(many >= 0.9 and many - max(few, rows.untrained[24]) >= 0.02), _beside(rows.loc[[24]]))
 
-# %% ../../nbs/api/8_papers/5_evidence/08_study.ipynb #7aa34aa6
+# %% ../../nbs/api/8_papers/5_evidence/08_study.ipynb #f5a3746a
 @CLAIMS.add(
     "needs-spanning-tasks",
     says="r² is high once N ≥ D, and below that the tasks' span is represented.",
@@ -55,15 +53,15 @@ def _abstraction(tables: Tables, seed: int) -> Trial:
     measured="the lowest r² with N ≥ D",
     control="the mean with N < D",
 )
-def _spanning(tables: Tables, seed: int) -> Trial:
-    rows = _rows(tables, seed, "latents")
+def _spanning(found: Findings, seed: int) -> Trial:
+    rows = _rows(found, seed, "latents")
     enough, few = rows[rows.tasks >= rows.latents], rows[rows.tasks < rows.latents]
     worst = enough.sort_values("ood")[:1]
     beside = {"the mean with N ≥ D": enough.ood.mean(), "the lowest in the span": few.span.min()}
     beside |= {"the highest outside the span": few.rest.max()} | _beside(worst)
     return Trial(worst.ood.item(), few.ood.mean(), bool(min(worst.ood.item(), few.span.min()) >= 0.7), beside)
 
-# %% ../../nbs/api/8_papers/5_evidence/08_study.ipynb #ac46ae26
+# %% ../../nbs/api/8_papers/5_evidence/08_study.ipynb #5cbba69c
 @CLAIMS.add(
     "noise-helps",
     says="More noise in training gives better generalisation.",
@@ -73,8 +71,8 @@ def _spanning(tables: Tables, seed: int) -> Trial:
     measured="r² after σ = 0.4",
     control="after σ = 0.1",
 )
-def _noise(tables: Tables, seed: int) -> Trial:
-    rows = _rows(tables, seed, "noise")
+def _noise(found: Findings, seed: int) -> Trial:
+    rows = _rows(found, seed, "noise")
     r2 = rows.groupby("sigma").ood.mean()
     return Trial(r2[0.4], r2[0.1], bool(r2[0.4] - r2[0.1] >= 0.02), _beside(rows))
 
@@ -87,15 +85,15 @@ def _noise(tables: Tables, seed: int) -> Trial:
     measured="r² with 64 units",
     control="with 16",
 )
-def _width(tables: Tables, seed: int) -> Trial:
-    rows = _rows(tables, seed, "width").set_index("width")
+def _width(found: Findings, seed: int) -> Trial:
+    rows = _rows(found, seed, "width").set_index("width")
     r2 = rows.ood
     holds = bool(r2[64] > r2[32] > r2[16] and r2[64] - r2[16] >= 0.35)
     return Trial(r2[64], r2[16], holds, {"with 32": r2[32]} | _beside(rows.loc[[64]]))
 
-# %% ../../nbs/api/8_papers/5_evidence/08_study.ipynb #ea714ed8
-def _survives(role: str, tables: Tables, seed: int) -> Trial:
-    (row,) = (rows := _rows(tables, seed, role)).itertuples()
+# %% ../../nbs/api/8_papers/5_evidence/08_study.ipynb #05441069
+def _survives(role: str, found: Findings, seed: int) -> Trial:
+    (row,) = (rows := _rows(found, seed, role)).itertuples()
     return Trial(row.ood, row.ceiling, bool(row.ood >= 0.82 * row.ceiling and row.ood > row.untrained), _beside(rows))
 
 
@@ -109,7 +107,7 @@ for _role in (role for role in VARIANTS if role not in (USUAL, CUED)):
         control="the ceiling",
     )(partial(_survives, _role))
 
-# %% ../../nbs/api/8_papers/5_evidence/08_study.ipynb #2663fd77
+# %% ../../nbs/api/8_papers/5_evidence/08_study.ipynb #a39bd017
 @CLAIMS.add(
     "many-tasks-orthogonalise",
     says="The latents' directions become orthogonal for N ≫ D, soonest in the Transformer.",
@@ -120,8 +118,8 @@ for _role in (role for role in VARIANTS if role not in (USUAL, CUED)):
     measured="the RNN's |cosine| with 64 tasks",
     control="with four",
 )
-def _orthogonal(tables: Tables, seed: int) -> Trial:
-    rows = _rows(tables, seed, "angles").set_index(["network", "tasks"])
+def _orthogonal(found: Findings, seed: int) -> Trial:
+    rows = _rows(found, seed, "angles").set_index(["network", "tasks"])
     cosine, chance = rows.encoding, rows.chance.mean()
     beside = _beside(rows.loc[[("leaky", 64)]], "encoding_untrained", "encoding_averaged") | {"random vectors": chance}
     beside |= {f"the Transformer's with {tasks}": cosine["transformer", tasks] for tasks in (4, 64)}
@@ -138,12 +136,12 @@ def _orthogonal(tables: Tables, seed: int) -> Trial:
     measured="the mean gap",
     control="untrained",
 )
-def _ideal(tables: Tables, seed: int) -> Trial:
-    rows = rows_of(tables, TIME, seed).query(f"role == {FREE!r}")
+def _ideal(found: Findings, seed: int) -> Trial:
+    rows = found.of(TIME, seed).query(f"role == {FREE!r}")
     gap, untrained = (abs(rows[name] - rows.ideal).mean() for name in ("ood", "untrained"))
     return Trial(gap, untrained, bool(gap <= 0.05), {"time-averaged input": abs(rows.averaged - rows.ideal).mean()})
 
-# %% ../../nbs/api/8_papers/5_evidence/08_study.ipynb #c72d5e45
+# %% ../../nbs/api/8_papers/5_evidence/08_study.ipynb #5496287c
 @CLAIMS.add(
     "continuous-attractor",
     says="The RNN holds its estimate on a two-dimensional attractor.",
@@ -154,10 +152,12 @@ def _ideal(tables: Tables, seed: int) -> Trial:
     measured="the share with exactly two",
     control="untrained",
 )
-def _attractor(tables: Tables, seed: int) -> Trial:
-    if "speed" not in tables(FIXED_POINTS):  # the network was changed to one that is not an RNN
+def _attractor(found: Findings, seed: int) -> Trial:
+    if (
+        FIXED_POINTS in found and "speed" not in found[FIXED_POINTS]
+    ):  # the network was changed to one that is not an RNN
         return Trial(float("nan"), float("nan"), None)
-    points = slow(rows_of(tables, FIXED_POINTS, seed))
+    points = slow(found.of(FIXED_POINTS, seed))
     two = (points.lambda2 <= 0.1) & (points.lambda3 > 0.1)
     trained, untrained = (two[points.network == name] for name in ("trained", "untrained"))
     share, control = (part.sum() / max(len(part), 1) for part in (trained, untrained))
@@ -174,20 +174,19 @@ def _attractor(tables: Tables, seed: int) -> Trial:
     measured="sparseness",
     control="untrained",
 )
-def _sparse(tables: Tables, seed: int) -> Trial:
-    (row,) = _rows(tables, seed, USUAL).itertuples()
+def _sparse(found: Findings, seed: int) -> Trial:
+    (row,) = _rows(found, seed, USUAL).itertuples()
     beside = {"with silent units, as the authors count": row.sparseness}
     return Trial(row.active, row.active_untrained, bool(row.active >= max(0.5, row.active_untrained + 0.1)), beside)
 
-# %% ../../nbs/api/8_papers/5_evidence/08_study.ipynb #b8066d0f
+# %% ../../nbs/api/8_papers/5_evidence/08_study.ipynb #c2748675
 STUDIES = [
-    StudyPlan(
+    Study(
         "evidence",
-        "Networks that make many decisions about noisy evidence, by the number of tasks, the dimension, the noise, the "
-        "width and the architecture, and under ten variants.",
-        steps,
-        lambda preset, settings: dict(EVIDENCE.config(preset, settings)),
-        tables=(RUNS, MEASURES, TIME, FIXED_POINTS, made.TUNING, *made.PICTURED),
+        about="Networks that make many decisions about noisy evidence, by the number of tasks, the dimension, the "
+        "noise, the width and the architecture, and under ten variants.",
+        jobs=jobs,
+        tables=(MEASURES, TIME, FIXED_POINTS, made.TUNING, *made.PICTURED),
         claims=CLAIMS,
         seeds=(3, 4, 5),
         figures=("3_companions/03_abstraction", "3_companions/04_geometry"),

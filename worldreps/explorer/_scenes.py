@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_SHOWN', 'MAP', 'COMPONENTS', 'Subject', 'Site', 'Reading', 'Scene', 'scene', 'matches', 'similarity', 'pose']
 
-# %% ../../nbs/api/9_appendix/16_explorer/1_scenes.ipynb #10725865
+# %% ../../nbs/api/9_appendix/16_explorer/1_scenes.ipynb #6bf260b8
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from .._runs.finetuning_job import TUNINGS
+from .._runs.tuning import TUNINGS
 from ..analysis import cka, streams
 from ..analysis._probes import probe_among, standardised
 from ..data import Questions, held_out

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['schedule', 'loss', 'to_batch', 'accuracy', 'fastest_loss', 'batches', 'Lesson']
 
-# %% ../../nbs/api/8_papers/2_symbolic/04_learning.ipynb #7bc1a7b7
+# %% ../../nbs/api/8_papers/2_symbolic/04_learning.ipynb #49a38bb8
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from functools import partial
@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .._runs.edits import edits_to
 from ..config import BaseRecipe
 from ..model._blocks import Attention
 from ..model._fused import Layers, compile_for, fused_loss
@@ -67,7 +66,7 @@ def accuracy(model: Network, batch: Batch) -> float:
         wrong += sum(len(rows[z.argmax(1) != y].unique()) for rows, z, y, _ in _scored(model, Batch(tokens, weights)))
     return 1 - wrong / len(batch[0])
 
-# %% ../../nbs/api/8_papers/2_symbolic/04_learning.ipynb #c9c0826f
+# %% ../../nbs/api/8_papers/2_symbolic/04_learning.ipynb #4144d8cf
 def _layers(model: Network) -> Layers:
     blocks: Any = model.blocks
     heads, positions = blocks[0].mix.heads, model.positions.weight
@@ -86,7 +85,7 @@ def fastest_loss(model: Network, recipe: BaseRecipe, batch: Batch) -> Loss:
     """`loss`, or its twin in C."""
     suited = isinstance(model.blocks[0].mix, Attention) and not model.drop.p and recipe.precision == "float32"
     suited = suited and batch.tokens.is_cpu and recipe.steps >= 300
-    if not suited or edits_to(["model.symbolic", "training.symbolic"]):
+    if not suited:
         return loss
     even = model.positions.weight.shape[1] // (layers := _layers(model)).heads % 2 == 0
     return _loss_in_c if even and compile_for(layers) and agrees(model, loss, _loss_in_c, batch, 1e-3) else loss
@@ -107,7 +106,7 @@ def batches(
         yield from list(map(Batch, tokens.split(config.batch), weights.split(config.batch)))[skip:]
         skip = 0
 
-# %% ../../nbs/api/8_papers/2_symbolic/04_learning.ipynb #41474ffd
+# %% ../../nbs/api/8_papers/2_symbolic/04_learning.ipynb #0d277717
 class Lesson:
     """A few examples of a task, and its test."""
 
@@ -124,7 +123,7 @@ class Lesson:
             rows = np.random.default_rng([self.seed, step]).integers(self.recipe.shots, size=self.recipe.batch)
             yield Batch(self.shots.tokens[rows], self.shots.weights[rows])
 
-    def teach(self, parent: Network, lr: float) -> dict[str, Any]:
+    def teach(self, parent: Network, lr: float, fast: bool = True) -> dict[str, Any]:
         """The accuracy before and after, and the step that was kept."""
         model, kept = deepcopy(parent).to(self.device), dict[str, Any]()
 
@@ -136,7 +135,7 @@ class Lesson:
 
         before = accuracy(model.eval(), self.test)
         recipe = self.recipe.model_copy(update={"lr": lr})
-        fastest = fastest_loss(model, recipe, next(self._batches(0)))
+        fastest = fastest_loss(model, recipe, next(self._batches(0))) if fast else loss
         curves = train(model, fastest, self._batches, recipe, None, [keep], False, schedule, self.seed)
         model.load_state_dict(kept["weights"])
         scores = {"before": before, "accuracy": accuracy(model, self.test), "on_shots": accuracy(model, self.shots)}
