@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from worldreps._runs.batches import Batches
+from worldreps._runs.readings import read_map
 from worldreps._runs.stored import Stored
 from worldreps.config import BaseRecipe
 from worldreps.experiment import carry_out
@@ -61,7 +62,9 @@ def _outcome(run: Stored) -> Iterator[Any]:
 
 
 def _untimed(table: pd.DataFrame) -> pd.DataFrame:
-    return table.drop(columns=["seconds", "cpu_seconds"]).select_dtypes("number").sort_index(axis=1)
+    """Without the time, or what the probe read, which has a rehearsal of its own."""
+    left_out = ["seconds", "cpu_seconds", "probe_r2", "probe_error", "new_error", "error"]
+    return table.drop(columns=left_out, errors="ignore").select_dtypes("number").sort_index(axis=1)
 
 
 def _recipe(**settings: Any) -> BaseRecipe:
@@ -138,6 +141,14 @@ def _finetuning(runs: str) -> Iterator[Any]:
     usual = "steps=3 batch=8 warmup=1 lr=0.01 checkpoints=1 test_rows=4 new_cities=4 rows=10 elicitation=2 "
     for changes in "", "scattered=true second_stage=2 blocks=1 rehearsal=4 subspace=1":
         yield from _outcome(finetune(plan_finetuning(parent, "distance", 0, usual + changes), runs, progress=False))
+
+
+def _probe(runs: str) -> Iterator[Any]:
+    """If this must change, raise "probe" in data/released.json, so that stored runs are measured again."""
+    for rows, features in (60, 5), (25, 20), (20, 40):
+        x, noise = _waves(rows, features).numpy(), _waves(rows, 2, phase=1).numpy()
+        decoded, numbers = read_map(x, x[:, :2] * [1, 100] + noise / 2, np.arange(rows) < 3)
+        yield from (decoded, list(numbers.values()))
 
 
 _BRIEF = "steps=3 batch=4 warmup=1 lr=0.01 checkpoints=1 device=cpu "
@@ -231,15 +242,16 @@ PARTS: Mapping[str, tuple[Callable[[str], Iterator[Any]], float]] = {
     "model.cities": (_decoder, 1.594139877),
     "loss.cities": (_loss, -12.414730420),
     "batches.cities": (_batches, 85.955188226),
-    "training.cities": (_pretraining, -9.911815135),
-    "finetuning.cities": (_finetuning, 9.304797503),
+    "training.cities": (_pretraining, 3.312185649),
+    "finetuning.cities": (_finetuning, 14.125162821),
+    "probe": (_probe, -50.248502361),
     "model.symbolic": (_symbolic_model, -1.228576486),
     "training.symbolic": (_symbolic, 5.310709604),
     "finetuning.symbolic": (_few_shot, -5.846152607),
     "model.evidence": (partial(_experiment, "evidence", False), 0.906066927),
     "training.evidence": (partial(_experiment, "evidence", True), 24.814364685),
     "model.identification": (partial(_experiment, "identification", False), 0.052019257),
-    "training.identification": (partial(_experiment, "identification", True), 9.730551661),
+    "training.identification": (partial(_experiment, "identification", True), -17.403918016),
     "model.polynomial": (partial(_experiment, "polynomial", False), 1.268959931),
     "training.polynomial": (partial(_experiment, "polynomial", True), -1.555860886),
     "model.physics": (partial(_experiment, "physics", False), 4.268150012),

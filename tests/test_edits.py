@@ -100,6 +100,7 @@ def test_an_edited_model_gets_its_own_run_and_cannot_misread_the_old_weights(cop
     assert train() == edited
 
 
+COMMENTED = '\nclass Block(nn.Module):\n    """', '\n# Why.\n\nclass Block(nn.Module):  # So.\n    """Now '
 EDITS = {
     "model": (MODEL, "EPSILON = 1e-6", "EPSILON = 2e-6"),
     "loss": (LOSS, WEIGHTED, EQUAL),
@@ -126,7 +127,7 @@ def names(module, old, new):
     print(*(replace(each).name for each in jobs))
     path.write_text(text, "utf-8")
 names({MODEL!r}, "", "")
-names({MODEL!r}, "\\nclass Block(nn.Module):\\n    \\"\\"\\"", "\\n# Why.\\n\\nclass Block(nn.Module):  # So.\\n    \\"\\"\\"Now ")
+names({MODEL!r}, *{COMMENTED!r})
 names("analysis/_probes", "def probe_among(", "UNUSED = 1\\ndef probe_among(")
 names("evidence/networks", "self.kept * state + self.alpha * new", "self.kept * state + new")
 for edit in {list(EDITS.values())!r}:

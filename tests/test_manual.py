@@ -87,7 +87,7 @@ def test_each_command_works_in_small(line, tmp_path, monkeypatch, no_kernel, pat
     cities = real_world(60).cities[["name", "lat", "lon"]]
     cities.to_csv(tmp_path / "cities.csv", index=False)
     cities.to_csv(tmp_path / "orte.csv", index=False, header=["Ort", "Breite", "Länge"])
-    shutil.copy(ROOT / "nbs/guide/own_task.ipynb", tmp_path)
+    shutil.copytree(ROOT / "nbs/guide", tmp_path / "nbs/guide")
     _, name, *words = shlex.split(line)
     small = {"run": ["--preset", "smoke", "--set", "steps=2"], "sweep": ["--preset", "smoke", "--dry-run"]}
     small["sweep"] += [] if "--seeds" in words else ["--seeds", "0"]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Job', 'check_memory', 'plan']
 
-# %% ../nbs/api/6_runs/10_job.ipynb #9cdcd831
+# %% ../nbs/api/6_runs/10_job.ipynb #30c23ac6
 import json
 import shlex
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ from ._plumbing.user_code import find, snapshot
 from ._runs import evaluation
 from ._runs.base_job import BaseJob, Fit, device_of
 from ._runs.batches import SAMPLINGS, Batches, check_trainable, to_batch
-from ._runs.choosing import Where, get_world, world_flags
+from ._runs.choosing import Where, get_world, kept, world_flags
 from ._runs.edits import part_of
 from ._runs.folders import check_seed, digest
 from ._runs.naming import Spec, seed_from
@@ -204,7 +204,7 @@ def _known_by(job: _Questions) -> str:
         (frozen := Frozen(job.model))(len(job.tokenizer.vocabulary), job.config)
     return digest([frozen.code, sorted(frozen.files.values())])
 
-# %% ../nbs/api/6_runs/10_job.ipynb #5663b8d4
+# %% ../nbs/api/6_runs/10_job.ipynb #0a082fcf
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Job(_Keeping):
     """One model to be trained. Make one with `plan`."""
@@ -254,6 +254,13 @@ class Job(_Keeping):
         words += ["--seed", str(self.seed), *self.world_option, *self.model_option]
         return shlex.join([*words, *(word for change in self.changes for word in ("--set", change))])
 
+    def start(self, parent: Path | None = None) -> Any:
+        for task in (task for task in self.examined if describe_task(task, self.world) != self._described[task.name]):
+            raise InputError(
+                f"The task {task.name} no longer answers as it did when its job was planned. Plan it again."
+            )
+        return super().start(parent)
+
     def run_in(self, folder: Path) -> Run:
         return Run(folder, self.model)
 
@@ -300,7 +307,7 @@ def _check_network(job: Job) -> None:
             f"{job.model.__name__}(vocabulary, config), and given tokens of shape (batch, length)."
         ) from error
 
-# %% ../nbs/api/6_runs/10_job.ipynb #1d716516
+# %% ../nbs/api/6_runs/10_job.ipynb #e9e57a58
 def plan(
     preset: str = "demo",
     tasks: Tasks = "all",
@@ -321,7 +328,7 @@ def plan(
         get_world(get_config(preset, changes), world, columns, encoding),
         world_flags(world, columns, encoding),
     )
-    chosen = get_tasks(tasks, cities)
+    chosen = get_tasks(tasks, cities := kept(cities))
     suited = _suited(preset, get_config(preset, changes), len(cities), bool(option), bool(kind))
     described: dict[str, Any] = dict(world=cities, tasks=chosen, model=kind, world_option=option, model_option=asked)
     job = Job(preset=preset, seed=seed, config=get_config(preset, suited | changes, len(chosen)), **described)

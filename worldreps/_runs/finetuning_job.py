@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['material', 'FineTuningJob', 'plan_finetuning']
 
-# %% ../../nbs/api/6_runs/15_finetuning_job.ipynb #de57595c
+# %% ../../nbs/api/6_runs/15_finetuning_job.ipynb #a1ea5bc6
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -20,7 +20,7 @@ import torch
 from . import evaluation
 from .base_job import Fit, device_of
 from .batches import every_kind, to_batch
-from .choosing import world_flags
+from .choosing import kept, world_flags
 from .folders import check_seed
 from .naming import Spec, papermill_command
 from .parents import inherit, name_of, straying, tasks_of, token_axes
@@ -226,7 +226,7 @@ def _check(job: FineTuningJob) -> None:
     for task in job.tasks:
         job.questions(task, 2 * len(task.sizes), 0, about_new=False)
 
-# %% ../../nbs/api/6_runs/15_finetuning_job.ipynb #53dedeb7
+# %% ../../nbs/api/6_runs/15_finetuning_job.ipynb #aecfacb2
 def plan_finetuning(
     parent: Job | Run, tasks: Tasks, seed: int = 0, settings: Settings = (), world: World | None = None
 ) -> FineTuningJob:
@@ -237,7 +237,7 @@ def plan_finetuning(
         (parent.preset, parent.model) if isinstance(parent, Job) else (parent.record["preset"], parent.network)
     )
     chosen, tuning = get_tasks(tasks, parent.world), get_tuning(preset, parent.config, settings)
-    changed = _changed(parent.world, tuning, parent.config.world_seed, world)
+    changed = kept(_changed(parent.world, tuning, parent.config.world_seed, world))
     recipe = tuning.model_dump(include={*Recipe.model_fields, "test_rows"})
     recipe |= {"steps": tuning.steps * len(chosen) + tuning.second_stage}
     recipe |= {"curriculum": 0, "digit_weight": 1, "sampling": "uniform", "prompt_from": 0}

@@ -7,6 +7,7 @@ __all__ = ['TRIO', 'ATLANTIS', 'ATLANTIS_LAPTOP', 'few_tasks']
 
 # %% ../../nbs/api/8_papers/1_cities/09_atlantis_study.ipynb #e14d62db
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import combinations
 from typing import Any
 

@@ -95,13 +95,13 @@ class Network(Tapped):
             text = torch.cat([text, self(text, edits)[:, -1:].argmax(-1)], dim=1)
         return text[:, end:]
 
-# %% ../../nbs/api/3_model/3_network.ipynb #46941ad4
+# %% ../../nbs/api/3_model/3_network.ipynb #445f3a7f
 def _unchanged(tap: Tap, one_hot: Tensor) -> None:
     if not torch.equal(tap("resid.0", one_hot.clone()), one_hot):
         raise InputError("The network has no nn.Embedding, so its layer 0 cannot be edited. Choose a later layer.")
 
 
-def _on_the_prompt(edit: Callable[[Tensor], Tensor], end: int, x: Tensor) -> Tensor:
+def _on_the_prompt(edit: Callable, end: int, x: Tensor) -> Tensor:
     return torch.cat([Tap({"": edit})("", x[:, :end]), x[:, end:]], dim=1)
 
 # %% ../../nbs/api/3_model/3_network.ipynb #4b3a8789
