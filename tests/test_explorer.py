@@ -117,6 +117,7 @@ def test_the_menu_tells_runs_apart_and_one_whose_model_cannot_be_built_shows_wha
     monkeypatch.setattr(Run, "model", refuse)
     explorer, c = opened(run, run)
     tuned, parent = sorted((label for label, _ in c.run.options if "Ring of" in label), key=len, reverse=True)
+    assert explorer.first.run is run  # which may hold the class of its network
     assert "finetune.steps=3" in tuned and "lr=0.02" in parent and re.search(r"20\d\d-\d\d-\d\d", parent)
     c.view.value, c.solid.value, c.training.value = COMPONENTS, True, 0
     assert np.allclose(np.abs(drawn(explorer)[: len(run.world)]), np.abs(pca(run.representations(0))), atol=1e-3)
@@ -239,7 +240,8 @@ def test_in_jupyterlab_each_control_changes_the_picture(chromium, lab):
         before, deadline = None, time.monotonic() + 120
         while time.monotonic() < deadline:
             now = np.ptp(np.asarray(Image.open(io.BytesIO(plot.screenshot())).convert("RGB")), axis=-1) > 60
-            if np.array_equal(now, before) and now.any() and (now.shape != last.shape or (now != last).sum() > least):
+            still = np.array_equal(now, before) and (now.any() or text == "Step 0,")  # untrained, the map is one dot
+            if still and (now.shape != last.shape or (now != last).sum() > least):
                 last = now
                 return
             before = now

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['OPENING', 'COMPARISON', 'build_explorer', 'explore']
 
-# %% ../../nbs/api/9_appendix/16_explorer/4_explorer.ipynb #e0f7bfb9
+# %% ../../nbs/api/9_appendix/16_explorer/4_explorer.ipynb #a4be5cf1
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import InputError, check_extra
 from ._canvas import Side, picture
@@ -109,16 +109,36 @@ def _answers(
                 notes.append(str(error))
     return (table(replies) if replies else "") + sentence(" ".join(dict.fromkeys(notes)))
 
-# %% ../../nbs/api/9_appendix/16_explorer/4_explorer.ipynb #811de284
+# %% ../../nbs/api/9_appendix/16_explorer/4_explorer.ipynb #6bff9ba0
+class _Entry(NamedTuple):
+    label: str
+    folder: Path
+    run: Run | None = None  # by default it is opened from its folder
+
+
+def _menu(runs: str | Path | None) -> dict[str, _Entry]:
+    menu = {name: _Entry(name, load(name).folder) for name in SHIPPED}
+    for row in list_runs(runs).query("state == 'finished' and kind in ['cities', 'cities fine-tune']").itertuples():
+        about = []
+        with suppress(InputError):  # a damaged run says so when it is chosen
+            about = describe(Run(row.folder))
+        label = " · ".join([row.name, *about, f"{row.modified:%Y-%m-%d %H:%M}"])
+        menu.setdefault(row.name, _Entry(label, row.folder))
+    return menu
+
+# %% ../../nbs/api/9_appendix/16_explorer/4_explorer.ipynb #cd9e51c4
 _CKA = "CKA scores how alike two arrangements are, whatever their rotation and scale: 1 is the same, and 0 unrelated."
 
 
 class _Explorer:
-    def __init__(self, menu: dict[str, tuple[str, Path]], run: str, other: str, tasks: list[Task]) -> None:
-        self.subject, self.names = lru_cache(4)(lambda name: Subject(Run(menu[name][1]))), _city_names
+    def __init__(self, menu: dict[str, _Entry], run: str, other: str, tasks: list[Task]) -> None:
+        self.subject, self.names = (
+            lru_cache(4)(lambda name: Subject(menu[name].run or Run(menu[name].folder))),
+            _city_names,
+        )
         self.task = lru_cache(64)(lambda subject, name: subject.run.task(name, tasks))
         self.menu, self.shown, self.busy = menu, list[Subject](), False
-        self.controls = c = Controls([(label, name) for name, (label, _) in menu.items()])
+        self.controls = c = Controls([(entry.label, name) for name, entry in menu.items()])
         c.run.value, c.other.value = run, other
         for control in c.inputs:
             control.observe(self.update, "value")
@@ -185,7 +205,7 @@ class _Explorer:
             site = site._replace(atlantis=True)
         sides, captions = zip(*(_side(one, rows, site, view, solid, task) for one, rows in zip(self.shown, picked)))
         drawn = [side for side in sides if side]
-        c.titles.value = titles([(self.menu[name][0], caption) for name, caption in zip(names, captions)])
+        c.titles.value = titles([(self.menu[name].label, caption) for name, caption in zip(names, captions)])
         c.picture.figure, c.legend.value = picture(list(sides), view, solid), legend(drawn, view) if drawn else ""
         c.likeness.value = sentence(
             f"{similarity(self.first, self.shown[-1], site, view, solid)} {_CKA}" if drawn[1:] else ""
@@ -193,18 +213,7 @@ class _Explorer:
         asked = [(name, side, rows) for name, side, rows in zip(names, sides, picked) if side]
         c.answer.value = sentence(problem) if problem else _answers(asked, typed, self.task)
 
-# %% ../../nbs/api/9_appendix/16_explorer/4_explorer.ipynb #7caab12a
-def _menu(runs: str | Path | None) -> dict[str, tuple[str, Path]]:
-    """A label and a folder for the name of each run."""
-    menu = {name: (name, load(name).folder) for name in SHIPPED}
-    for row in list_runs(runs).query("state == 'finished' and kind in ['cities', 'cities fine-tune']").itertuples():
-        about = []
-        with suppress(InputError):  # a damaged run says so when it is chosen
-            about = describe(Run(row.folder))
-        menu.setdefault(row.name, (" · ".join([row.name, *about, f"{row.modified:%Y-%m-%d %H:%M}"]), row.folder))
-    return menu
-
-# %% ../../nbs/api/9_appendix/16_explorer/4_explorer.ipynb #01f0bd4c
+# %% ../../nbs/api/9_appendix/16_explorer/4_explorer.ipynb #e422685f
 def build_explorer(
     run: Run | str | Path, beside: Run | str | Path | None, runs: str | Path | None, tasks: Iterable[Task | str]
 ) -> _Explorer:
@@ -212,10 +221,10 @@ def build_explorer(
     menu = _menu(runs)
 
     def name_of(given: Run | str | Path) -> str:
-        folder = (given if isinstance(given, Run) else load(given, runs)).folder
-        listed = [name for name, (_, other) in menu.items() if other.resolve() == folder.resolve()]
+        folder = (opened := given if isinstance(given, Run) else load(given, runs)).folder
+        listed = [name for name, entry in menu.items() if entry.folder.resolve() == folder.resolve()]
         name = listed[0] if listed else str(folder) if folder.name in menu else folder.name
-        menu.setdefault(name, (name, folder))
+        menu[name] = _Entry(menu[name].label if listed else " · ".join([name, *describe(opened)]), folder, opened)
         return name
 
     own = [get_task(task) if isinstance(task, str) else task for task in tasks]
