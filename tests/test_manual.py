@@ -88,7 +88,10 @@ def test_each_command_works_in_small(line, tmp_path, monkeypatch, no_kernel, pat
     cities.to_csv(tmp_path / "cities.csv", index=False)
     cities.to_csv(tmp_path / "orte.csv", index=False, header=["Ort", "Breite", "Länge"])
     shutil.copytree(ROOT / "nbs/guide", tmp_path / "nbs/guide")
-    _, name, *words = shlex.split(line)
+    _, name, *words = shlex.split(
+        re.sub(r" --preset \w+", "", line) if re.match("worldreps (run|sweep)", line) else line
+    )
+    words = [re.sub(r"^steps=\d+", "steps=2", word) for word in words]
     small = {"run": ["--preset", "smoke", "--set", "steps=2"], "sweep": ["--preset", "smoke", "--dry-run"]}
     small["sweep"] += [] if "--seeds" in words else ["--seeds", "0"]
     monkeypatch.chdir(tmp_path)

@@ -45,7 +45,7 @@ def _found(study: Study | str, tasks: list[Tasks]) -> tuple[Study, str]:
         raise InputError(f"A new study cannot be called {study!r}. Use letters, digits and -, and no built-in name.")
     return (Study(study, tasks) if tasks else STUDIES.get(study) or STUDIES[check_name("study", study, STUDIES)]), study
 
-# %% ../nbs/api/7_studies/17_study.ipynb #402349a4
+# %% ../nbs/api/7_studies/17_study.ipynb #4a0ed1ae
 def _with_flags(
     study: Study, tasks: list[Tasks], vary: Mapping[str, Sequence[Any]], model: Any
 ) -> tuple[Study, list[str]]:
@@ -77,7 +77,9 @@ def plan_sweep(
     when = preset or chosen.preset, parse_seeds(chosen.seeds if seeds is None else seeds), parse_settings(settings)
     where = store_folder(runs), reports_folder(reports), as_flag(pdf)
     planned = Sweep(chosen, *when, *where, called, tuple(flags), STUDIES.get(chosen.name))
-    planned.steps  # noqa: B018 (now, so that an impossible job is refused now)
+    for field in "model", "world":  # this also plans the steps, so that an impossible job is refused now
+        if not any(getattr(step.job, f"{field}_option", ()) for step in planned.steps) and getattr(chosen, field):
+            raise InputError(f"The study {chosen.name} chooses its own {field}. Leave that out.")
     return planned
 
 # %% ../nbs/api/7_studies/17_study.ipynb #f4ce0f11

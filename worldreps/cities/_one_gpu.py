@@ -24,11 +24,11 @@ from ..experiment import deadline_in
 from ..findings import reports_folder
 from ..pretraining import pretrain
 
-# %% ../../nbs/api/8_papers/1_cities/15_one_gpu.ipynb #5f8a8312
+# %% ../../nbs/api/8_papers/1_cities/15_one_gpu.ipynb #fe248494
 STACKED = Study(
     "atlantis-stacked",
     ["all"],
-    "finetune.checkpoints=1",
+    "device=auto finetune.checkpoints=1",
     teach="all",
     about="The seven-task model, taught about Atlantis through each task and each pair, in two stacks.",
     tables=[

@@ -52,7 +52,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     a, b = x.chunk(2, dim=-1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
 
-# %% ../../nbs/api/3_model/1_decoder.ipynb #ccc62aff
+# %% ../../nbs/api/3_model/1_decoder.ipynb #d225305e
 EPSILON = 1e-6
 Edits = Mapping[str, Callable[[Tensor], Tensor | None]]
 
@@ -71,7 +71,7 @@ def _edited(site: str, x: Tensor, edit: Callable[[Tensor], Tensor | None]) -> Te
         raise InputError(f"The edit of {about}, must return a tensor of that shape, or nothing.") from None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Tap:
     """Passes each activation through the edit for its site, if there is one."""
 
