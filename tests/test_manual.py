@@ -103,8 +103,13 @@ def test_each_command_works_in_small(line, tmp_path, monkeypatch, no_kernel, pat
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("page", "usual", "less"),
-    [("own_task", "cities=300 steps=1200 batch=128", "cities=40 steps=300 batch=64"), ("gpt2", "[:1000]", "[:250]")],
-    ids=["own_task", "gpt2"],
+    [
+        ("own_task", "cities=300 steps=1200 batch=128", "cities=40 steps=300 batch=64"),
+        ("gpt2", "[:1000]", "[:250]"),
+        ("own_model", '[0, 1, 2], "checkpoints=4"', '[0, 1], "checkpoints=1 steps=5 test_rows=9"'),
+        ("own_study", "steps=1500", "steps=1500"),
+    ],
+    ids=["own_task", "gpt2", "own_model", "own_study"],
 )
 def test_a_slow_page_runs_at_a_smaller_size_and_its_assertions_hold(page, usual, less, tmp_path, coarse):
     if page == "gpt2":

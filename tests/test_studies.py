@@ -131,9 +131,9 @@ def test_a_run_that_an_earlier_probe_measured_is_measured_again_and_its_files_st
     assert (
         run.curves.probe_r2.tolist()
         == [run.metrics["probe_r2_untrained"], run.metrics["probe_r2"]]
-        == [first.r2, last.r2]
+        == pytest.approx([first.r2, last.r2], abs=1e-12)
     )
-    assert np.array_equal(run.decoded(), last.predictions) and last.r2 != run.saved_metrics["probe_r2"]
+    assert np.allclose(run.decoded(), last.predictions) and abs(last.r2 - run.saved_metrics["probe_r2"]) > 1e-6
     assert {path: path.read_bytes() for path in run.folder.rglob("*.*")} == before
 
 

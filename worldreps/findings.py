@@ -6,25 +6,25 @@
 __all__ = ['FORMAT', 'reports_folder', 'read_about', 'scale_of', 'finished', 'published', 'best_folders', 'seed_by_seed',
            'history', 'verdict_in_words', 'stopped', 'save', 'show', 'NotRun', 'Findings', 'check_parameters']
 
-# %% ../nbs/api/7_studies/03_findings.ipynb #a99d4f3c
+# %% ../nbs/api/7_studies/03_findings.ipynb #a585ef75
 import io
 import json
 from collections.abc import Mapping
 from copy import copy
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
-from matplotlib.figure import Figure
-from PIL import Image as pillow
 
 from ._plumbing.files import shipped, write_file
 from ._plumbing.parameters import as_flag, check_parameters
 from ._plumbing.text_tables import read_table
 from ._studies.tables import Table
 from .errors import InputError, check_name
-from .panels import render
 from .task import TASKS
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _all_ = [check_parameters]
 
@@ -109,14 +109,16 @@ def verdict_in_words(claim: pd.Series) -> str:
         [f"- {lines[0]}", *lines[1:], f"The rule `{claim.claim}`: {claim.rule} {history(claim)}".strip()]
     )
 
-# %% ../nbs/api/7_studies/03_findings.ipynb #4cfbc210
+# %% ../nbs/api/7_studies/03_findings.ipynb #ebcde12e
 def stopped(title: str) -> str:
     """A title with a full stop, unless it is a question."""
     return title if title.endswith("?") else f"{title}."
 
 
-def save(figure: Figure, name: str, title: str, caption: str, signature: str, out: str | Path, pdf: object) -> bytes:
+def save(figure: "Figure", name: str, title: str, caption: str, signature: str, out: str | Path, pdf: object) -> bytes:
     """A figure as a PNG, which is also saved if `out` names a folder."""
+    from worldreps.panels import render  # here, so that tables can be made where there is no matplotlib
+
     about = {"Title": title, "Description": " ".join(caption.split())}
     files = render(figure, signature, as_flag(pdf), about, dpi=180 if out else 120)  # only a saved one may be printed
     for kind, content in files.items() if out else ():
@@ -124,9 +126,10 @@ def save(figure: Figure, name: str, title: str, caption: str, signature: str, ou
     return files["png"]
 
 
-def show(figure: Figure, name: str, title: str, caption: str, signature: str, out: str | Path, pdf: object) -> None:
+def show(figure: "Figure", name: str, title: str, caption: str, signature: str, out: str | Path, pdf: object) -> None:
     """`save` it, and show a small copy with its caption."""
     from IPython.display import Image, Markdown, display
+    from PIL import Image as pillow
 
     png, small = save(figure, name, title, caption, signature, out, pdf), io.BytesIO()
     (preview := pillow.open(io.BytesIO(png)).convert("RGB")).thumbnail((1100, 2200))
@@ -145,7 +148,7 @@ def _folder_of(study: str | Path) -> Path:
         raise InputError(f"{study} holds no results. Give a folder such as reports/atlantis/faithful, or sweep.")
     return known[check_name("study", str(study), known)]
 
-# %% ../nbs/api/7_studies/03_findings.ipynb #f4eddba4
+# %% ../nbs/api/7_studies/03_findings.ipynb #dc471134
 class Findings:
     """A study's saved results, by its name or its folder. With `out`, figures are saved there as they are shown."""
 
@@ -207,7 +210,7 @@ class Findings:
         rows = rows[rows.claim.astype(str).str.split().str[0].isin(claims)]
         return Markdown("\n".join(verdict_in_words(claim) for _, claim in rows.iterrows()))
 
-    def show(self, figure: Figure, name: str, title: str, caption: str) -> None:
+    def show(self, figure: "Figure", name: str, title: str, caption: str) -> None:
         """Show a figure with its caption, and save it as `name` if there is somewhere to."""
         show(figure, name, title, caption, self.signature, self.out, self.pdf)
 
