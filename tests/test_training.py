@@ -126,7 +126,7 @@ def test_a_forced_run_keeps_the_old_one_until_it_has_finished(tmp_path, monkeypa
     previous = Path(f"{first.folder}.previous")
     for at in (16, 8):
         interrupt(quick(), tmp_path, at, force=True)
-        assert Run(previous).metrics == first.metrics and len(arrays(first.folder)) == at // 4
+        assert Run(previous).metrics == first.metrics and len(list(first.folder.glob("weights/*"))) == at // 8
     assert len(pretrain(quick(), tmp_path).record["attempts"]) == 2 and not previous.exists()
 
 

@@ -16,10 +16,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from .errors import InputError, check_name
 
-# %% ../nbs/api/4_training/1_config.ipynb #d89cb55c
+# %% ../nbs/api/4_training/1_config.ipynb #65d1fefa
 HARDWARE = {"device", "tree", "compile"}  # these change the speed, and the result only by rounding
 _OPTIONAL = {"prompt_from", "island", "read_under", "from_step"}  # at their defaults, not part of a run's name
-_OPTIONAL |= {"positions", "norm", "feed_forward", "drawn_together", "third_lr"}
+_OPTIONAL |= {"positions", "norm", "feed_forward", "drawn_together", "third_lr", "first_cities"}
 
 
 def check_heads(width: int, heads: int) -> None:
@@ -88,7 +88,7 @@ class Recipe(BaseRecipe):
     tree: bool = Field(True, description="on a CPU, compute shared prefixes once; false runs the plain model")
     compile: bool = Field(True, description="use the C kernels on a CPU, and torch.compile on a GPU")
 
-# %% ../nbs/api/4_training/1_config.ipynb #1dd18706
+# %% ../nbs/api/4_training/1_config.ipynb #0f5e0138
 class Config(Recipe):
     """Everything about a city model but its tasks and its seed."""
 
@@ -98,7 +98,8 @@ class Config(Recipe):
     id_digits: int = Field(4, ge=2, le=7, description="of a city's ID; a world that needs more gets them")
     leading_zeros: bool = Field(True, description="whether real cities' IDs may start with 0")
     sampling: Literal["uniform", "regional", "cross-regional"] = Field("uniform", description="of training questions")
-    curriculum: float = Field(0.0, ge=0, le=1, description="the share of the steps in which 12 cities grow to all")
+    curriculum: float = Field(0.0, ge=0, le=1, description="the share of the steps in which a few cities grow to all")
+    first_cities: int = Field(12, ge=2, description="how many the curriculum starts with")
 
     text: Literal["paper", "compact", "city"] = Field("paper", description="how a question is written")
     pad_answers: bool = Field(False, description="write numbers at full width, as 0769")

@@ -59,7 +59,7 @@ def check_trainable(job: Course, among: np.ndarray | None = None) -> None:
     for task in job.tasks:
         draw(job.world, task, every_kind(task), strategy=SAMPLINGS[job.config.sampling], among=among)
 
-# %% ../../nbs/api/6_runs/08_batches.ipynb #68d9906a
+# %% ../../nbs/api/6_runs/08_batches.ipynb #017d7f93
 class Batches:
     """Call it with a step to get the batches from there on."""
 
@@ -67,7 +67,7 @@ class Batches:
         self.job, self.tokenizer, self.device = job, tokenizer, device
         self.chunk_steps = max(1, 4096 // job.config.batch)
         self.order = np.random.default_rng(job.seed_for("curriculum")).permutation(len(job.world))
-        self.fewest = min(12, len(job.world)) if job.config.curriculum else len(job.world)
+        self.fewest = min(job.config.first_cities, len(job.world)) if job.config.curriculum else len(job.world)
         while self.fewest < len(job.world) and not self._suffices(self.fewest):
             self.fewest = min(2 * self.fewest, len(job.world))
 
