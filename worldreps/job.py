@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Job', 'check_memory', 'plan']
 
-# %% ../nbs/api/6_runs/10_job.ipynb #30c23ac6
+# %% ../nbs/api/6_runs/10_job.ipynb #3565695f
 import json
 import shlex
 from collections.abc import Iterator
@@ -43,7 +43,7 @@ from worldreps.config import (
     parse_settings,
     transformer_size,
 )
-from .data import Questions, draw
+from .data import Questions, all_facts, draw
 from .errors import InputError, TrainingDiverged
 from .model import Architecture, Decoder, Network
 from .model._network import check_causal
@@ -57,7 +57,7 @@ from .training._optimizers import rate
 from .world import World, as_data
 from .world._places import Columns
 
-# %% ../nbs/api/6_runs/10_job.ipynb #c2cfe0c1
+# %% ../nbs/api/6_runs/10_job.ipynb #9f36ab18
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class _Questions(BaseJob):
     config: Config
@@ -81,6 +81,14 @@ class _Questions(BaseJob):
         return [draw(self.world, task, self.config.test_rows, self.config.world_seed, "test") for task in self.tasks]
 
     @cached_property
+    def facts(self) -> list[Questions]:
+        """For each task that asks a fact about one entity: facts that training does show, to test their recall."""
+        shown = (all_facts(self.world, task) for task in self.tasks if task.asks_facts and 1 in task.sizes)
+        return [
+            facts.subset(np.random.default_rng(0).permutation(len(facts))[: self.config.test_rows]) for facts in shown
+        ]
+
+    @cached_property
     def tokenizer(self) -> Tokenizer:
         """How its questions are written."""
         return make_tokenizer(self.config.text, self.world, self.config.pad_answers, self.examined)
@@ -94,7 +102,7 @@ class _Questions(BaseJob):
         """A seed that differs for every purpose, job seed and combination of tasks."""
         return seed_from(purpose, self.seed, self.names)
 
-# %% ../nbs/api/6_runs/10_job.ipynb #f979c994
+# %% ../nbs/api/6_runs/10_job.ipynb #b22f75c3
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class _Training(_Questions):
     @property
@@ -133,12 +141,11 @@ class _Training(_Questions):
         return rate(step, recipe)
 
     def measure(self, model: Any) -> dict[str, float]:
-        return {
-            "test_loss": evaluation.mean_loss(model, self.held_out),
-            **evaluation.scores(model, self.tokenizer, self.tests),
-        }
+        held_out, recalled = (evaluation.scores(model, self.tokenizer, each) for each in (self.tests, self.facts))
+        recall = {f"recall_{task}": score for task, score in recalled.items()}
+        return {"test_loss": evaluation.mean_loss(model, self.held_out), **held_out, **recall}
 
-# %% ../nbs/api/6_runs/10_job.ipynb #037d1ba3
+# %% ../nbs/api/6_runs/10_job.ipynb #78504fc7
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class _Keeping(_Training):
     @property
@@ -173,9 +180,9 @@ def _metrics(job: _Questions, curves: pd.DataFrame) -> dict[str, Any]:
     first, last = curves.iloc[0], curves.iloc[-1]
     guesses = [draw(job.world, test.task, 2000, strategy=SAMPLINGS[job.config.sampling]).guess() for test in job.tests]
     return {
-        "probe_r2": last["probe_r2"],
-        "probe_r2_untrained": first["probe_r2"],
-        "probe_error": last["probe_error"],
+        "probe_r2": last.get("probe_r2"),
+        "probe_r2_untrained": first.get("probe_r2"),
+        "probe_error": last.get("probe_error"),
         "final_loss": last["train_loss"],
         "test_loss": last["test_loss"],
         "scores": {task.name: last[task.name] for task in job.tasks},
@@ -185,7 +192,7 @@ def _metrics(job: _Questions, curves: pd.DataFrame) -> dict[str, Any]:
         "preset": job.preset,
         "seed": job.seed,
         "precision": job.config.precision,
-    }
+    } | ({"recall": {facts.task.name: last[f"recall_{facts.task.name}"] for facts in job.facts}} if job.facts else {})
 
 # %% ../nbs/api/6_runs/10_job.ipynb #76702394
 def _suited(preset: str, config: Config, cities: int, own_world: bool, own_model: bool) -> dict[str, Any]:

@@ -128,7 +128,7 @@ class _Trained(_Asked):
         written = model.generate(prompt, self.tokenizer.longest_answer(self.world, task))
         return self.tokenizer.reply(task, written[0].tolist()) == example.model
 
-# %% ../nbs/api/6_runs/09_store.ipynb #4cf597a7
+# %% ../nbs/api/6_runs/09_store.ipynb #110e1439
 class Run(_Trained):
     """A finished run about a world of entities. If it trained a network of your own, `model` is that class."""
 
@@ -152,7 +152,7 @@ class Run(_Trained):
     def metrics(self) -> dict[str, Any]:
         """Its final numbers."""
         metrics, first = super().metrics, _first_of(self) if self.is_stale else None
-        return metrics | ({"probe_r2_untrained": first._measured_again(0)["probe_r2"]} if first else {})
+        return metrics | ({"probe_r2_untrained": first._measured_again(0).get("probe_r2")} if first else {})
 
     def _reading(self, step: int | None) -> Reading:
         finished = (self.folder / "complete").stat().st_mtime_ns
@@ -165,7 +165,8 @@ class Run(_Trained):
 
     def __repr__(self) -> str:
         scores = ", ".join(f"{task} {score:.4g}" for task, score in self.metrics["scores"].items())
-        return f"Run({self.folder.name})\n  probe R² {self.metrics['probe_r2']:z.3f}\n  {scores}"
+        probed = "" if self.metrics["probe_r2"] is None else f"\n  probe R² {self.metrics['probe_r2']:z.3f}"
+        return f"Run({self.folder.name}){probed}\n  {scores}"
 
 # %% ../nbs/api/6_runs/09_store.ipynb #98439318
 def new_in(world: World, before: World) -> np.ndarray:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Where', 'get_world', 'kept', 'world_flags']
 
-# %% ../../nbs/api/6_runs/09_choosing.ipynb #47371c4f
+# %% ../../nbs/api/6_runs/09_choosing.ipynb #ba435b7c
 import re
 from pathlib import Path
 
@@ -13,10 +13,10 @@ from .._plumbing.listing import is_ours
 from .._plumbing.user_code import find, snapshot
 from ..config import Config
 from ..errors import InputError
-from ..world import NAMED, World, add_atlantis, named_world, read_world, real_world
+from ..world import NAMED, World, add_atlantis, has_triples, named_world, read_triples, read_world, real_world
 from ..world._places import Columns, parse_columns
 
-# %% ../../nbs/api/6_runs/09_choosing.ipynb #384eeb92
+# %% ../../nbs/api/6_runs/09_choosing.ipynb #a356ad93
 Where = World | str | Path | None
 
 
@@ -24,6 +24,15 @@ def _is_reference(world: Where) -> bool:
     return isinstance(world, str) and bool(re.fullmatch(r"(.*\.(py|ipynb)|[\w.]{2,}):\w+|.*\.(py|ipynb)", world))
 
 
+def _read(path: str, config: Config, columns: Columns, encoding: str) -> World:
+    try:
+        return read_world(path, config.world_seed, columns, config.id_digits, encoding)
+    except InputError:
+        if columns or not has_triples(path, encoding):
+            raise
+    return read_triples(path, config.world_seed, config.id_digits, encoding)
+
+# %% ../../nbs/api/6_runs/09_choosing.ipynb #84252177
 def get_world(config: Config, world: Where = None, columns: Columns = "", encoding: str = "") -> World:
     """The user's world, whole, or else the real or built-in one that `config` describes."""
     is_file = isinstance(world, str | Path) and world not in NAMED and not _is_reference(world)
@@ -32,7 +41,7 @@ def get_world(config: Config, world: Where = None, columns: Columns = "", encodi
     if world is None:
         world = real_world(config.cities, config.world_seed, config.leading_zeros, config.id_digits)
     elif is_file:
-        world = read_world(str(world), config.world_seed, columns, config.id_digits, encoding)
+        world = _read(str(world), config, columns, encoding)
     elif isinstance(world, str) and world in NAMED:
         world = named_world(world, config.cities, config.world_seed, config.id_digits)
     elif isinstance(world, str):

@@ -18,13 +18,15 @@ def analysed(world: World) -> np.ndarray:
     """The rows of the entities that are probed."""
     return np.flatnonzero(world.ids >= 10 ** (world.id_digits - 1))
 
-# %% ../../nbs/api/6_runs/07_readings.ipynb #d22e7a93
+# %% ../../nbs/api/6_runs/07_readings.ipynb #ee3b5186
 class Reading(NamedTuple):
     decoded: np.ndarray  # where a probe that never saw it puts each entity
     numbers: dict[str, float]  # for the curves
 
 
 def read_map(representations: np.ndarray, places: np.ndarray, new: np.ndarray) -> Reading:
+    if not places.size:  # a world of relations may have no coordinates
+        return Reading(places, {})
     found, decoded = probe_among(representations, places, ~new)
     astray = {"new_error": float(np.linalg.norm(decoded - places, axis=1)[new].mean())} if new.any() else {}
     return Reading(np.ascontiguousarray(decoded), {"probe_r2": found.r2, "probe_error": found.error, **astray})

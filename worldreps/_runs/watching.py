@@ -19,7 +19,7 @@ from safetensors.numpy import load_file
 from .._plumbing.files import at_step
 from .readings import analysed
 
-# %% ../../nbs/api/6_runs/07_watching.ipynb #5c262ed1
+# %% ../../nbs/api/6_runs/07_watching.ipynb #e8f26147
 def _draw_map(ax: Any, world: Any, file: Path) -> None:
     from worldreps.maps import axis_labels, plot_points
 
@@ -32,10 +32,11 @@ def picture(curves: pd.DataFrame, steps: int, world: Any, folder: Path) -> bytes
     from matplotlib.figure import Figure  # here, since most training is not watched
 
     file, measures = at_step(folder, "representations", curves.step.iloc[-1]), curves.columns.drop("step")[:12]
-    heights = [3] * file.exists() + [1.6 * -(-len(measures) // 4) or 0.1]
+    has_map = file.exists() and world.latent.size > 0
+    heights = [3] * has_map + [1.6 * -(-len(measures) // 4) or 0.1]
     figure, png = Figure(figsize=(9, sum(heights)), layout="constrained"), io.BytesIO()
     parts = figure.subfigures(len(heights), 1, height_ratios=heights, squeeze=False).flat
-    if file.exists():
+    if has_map:
         _draw_map(parts[0].subplots(), world, file)
     for place, name in enumerate(measures, 1):
         ax = parts[-1].add_subplot(-(-len(measures) // 4), 4, place)

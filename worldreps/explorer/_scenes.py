@@ -203,7 +203,7 @@ def _check_question(subject: Subject, task: Task, rows: Sequence[int], step: int
         kept = ", ".join(f"{each:,}" for each in subject.kept)
         raise InputError(f"A shipped model cannot answer at step {step:,}. It keeps its weights only at {kept}.")
 
-# %% ../../nbs/api/9_appendix/16_explorer/1_scenes.ipynb #820888b8
+# %% ../../nbs/api/9_appendix/16_explorer/1_scenes.ipynb #cb65eefe
 def pose(subject: Subject, task: Task, rows: Sequence[int], step: int) -> dict[str, str]:
     """A question about some cities, the model's reply at a checkpoint, and the truth."""
     _check_question(subject, task, rows, step)
@@ -219,5 +219,5 @@ def pose(subject: Subject, task: Task, rows: Sequence[int], step: int) -> dict[s
         "model": str(int(reply)) if reply.isdecimal() and not task.is_accuracy else reply,
         "truth": unknown or question.replies()[0],
         "step": f"{step:,}",
-        "held out": "yes" if held_out(world.ids[cities])[0] else "no",
+        "held out": "yes" if held_out(world.ids[cities], task)[0] else "no",
     }

@@ -128,8 +128,10 @@ def _as_entities(task: Task, world: World, given: np.ndarray) -> np.ndarray:
         )
     return np.nan_to_num(given, nan=-1).astype(np.int64)[:, None]
 
-# %% ../../nbs/api/2_task/1_task.ipynb #7dbbbddb
-_RESERVED = r"all|step|(cpu_)?seconds|(train|test)_loss|probe_(r2|error)|new_.*"  # the other columns of a run's curves
+# %% ../../nbs/api/2_task/1_task.ipynb #ec5ca1a6
+_RESERVED = (
+    r"all|step|(cpu_)?seconds|(train|test)_loss|probe_(r2|error)|(new|recall)_.*"  # the other columns of a run's curves
+)
 _WORD = r"(?!.*c_\d)(?!c_)[A-Za-z][A-Za-z0-9_-]{0,29}"
 
 
