@@ -4,7 +4,7 @@ project:
   output-dir: _docs
   pre-render: ../nbs/prepare_site.py
   render: ["**/*.ipynb", "reports/**/*.md"]
-  resources: ["reports/**/*.csv", "reports/**/views.html"]
+  resources: ["data/*.toml", "reports/**/*.csv", "reports/**/views.html"]
 
 filters: [links.lua]
 
@@ -41,6 +41,7 @@ website:
             contents: figures/2_atlantis/*
           - section: "The companions"
             contents: figures/3_companions/*
+          - figures/overview.ipynb
       - section: The manual
         contents:
           - guide/tour.ipynb

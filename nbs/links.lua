@@ -1,6 +1,6 @@
--- In the repository, reports/ lies beside nbs/. On the site it lies among the notebooks, so links between the two lose a level.
+-- In the repository, reports/ and data/ lie beside nbs/. On the site they lie among the notebooks, so links between them lose a level.
 local function moved(target)
-  return (target:gsub("^%.%./([./]*reports/)", "%1"):gsub("^%.%./nbs/", "../"):gsub("README%.md$", "index.md"))
+  return (target:gsub("^%.%./([./]*reports/)", "%1"):gsub("^%.%./([./]*data/)", "%1"):gsub("^%.%./nbs/", "../"):gsub("README%.md$", "index.md"))
 end
 
 function Link(link)

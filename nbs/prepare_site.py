@@ -62,6 +62,7 @@ def prepare_notebook(page: Path) -> None:
 
 
 copy_reports()
+shutil.copytree("../data", "data", dirs_exist_ok=True)
 write_sidebar()
 for page in list(Path().rglob("*.ipynb")):
     if (SOURCE / page).exists():

@@ -11,6 +11,7 @@ import time
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from processes import BIN, ROOT, wait_for
 
@@ -185,6 +186,28 @@ def test_a_city_is_found_without_case_or_accents_and_a_near_miss_names_its_regio
     ]:
         c.cities[0].value = typed
         assert said in c.answer.value, typed
+
+
+class Gru(torch.nn.Module):
+    def __init__(self, vocabulary, config):
+        super().__init__()
+        self.embed, self.out = torch.nn.Embedding(vocabulary, 8), torch.nn.Linear(8, vocabulary)
+        self.gru = torch.nn.GRU(8, 8, batch_first=True)
+
+    def forward(self, tokens):
+        return self.out(self.gru(self.embed(tokens))[0])
+
+
+def test_a_network_of_ones_own_is_shown_and_is_asked_only_if_its_class_is_at_hand():
+    run = pretrain(plan("smoke", "distance", settings="steps=2", model=Gru), progress=False)
+    for given, answers in (run, True), (run.folder.name, False):
+        explorer, c = opened(given)
+        c.cities[0].value, c.cities[1].value = c.cities[0].options[:2]
+        c.view.value = COMPONENTS
+        assert np.allclose(np.abs(drawn(explorer)[: len(run.probed)]), np.abs(pca(run.representations(), 2)), atol=1e-3)
+        assert " Gru " in title(c) and bool(replies(c, "model")) == answers != ("cannot be asked" in c.answer.value)
+        c.layer.value, c.atlantis.value = c.layer.options[0][1], True
+        assert np.isfinite(drawn(explorer)[-1]).all() == answers
 
 
 def test_a_world_that_is_all_atlantis_is_shown():

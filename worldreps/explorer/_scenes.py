@@ -40,7 +40,7 @@ def _refusal(run: Run) -> str:
         return str(error)
     return ""
 
-# %% ../../nbs/api/9_appendix/16_explorer/1_scenes.ipynb #7973bf82
+# %% ../../nbs/api/9_appendix/16_explorer/1_scenes.ipynb #ac9c543c
 MOST_SHOWN = 20_000  # a larger world is sampled
 
 
@@ -51,8 +51,7 @@ class Subject:
         self.run, self.steps, self.grown = run, run.curves.step.tolist(), _with_atlantis(run)
         self.kept = sorted(int(path.stem) for path in (run.folder / "weights").glob("*.safetensors")) or self.steps
         self.refusal = _refusal(run)
-        self.layers = run.record.get("network", {}).get("layers", run.config.layers)
-        self.probed_layer = run.config.probe_layer % (self.layers + 1)
+        self.layers, self.probed_layer = run.layers, run.layer
         self.rows = np.sort(np.random.default_rng(0).permutation(len(run.probed))[:MOST_SHOWN])
         self.world = self.grown.subset(np.r_[analysed(run.world)[self.rows], len(run.world) : len(self.grown)])
         self.new = self.world.regions == ATLANTIS
