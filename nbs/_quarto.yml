@@ -50,6 +50,9 @@ website:
           - guide/any_world.ipynb
           - guide/own_task.ipynb
           - guide/own_model.ipynb
+          - guide/own_study.ipynb
+          - guide/watching.ipynb
+          - guide/hugging_face.ipynb
           - guide/gpt2.ipynb
           - guide/circuits.ipynb
           - guide/editing.ipynb
