@@ -1,11 +1,13 @@
 """Sweeps on real clusters, with real kernels: ordered, failed, interrupted and robbed of a worker."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 
 import nbformat
 import psutil
@@ -14,6 +16,8 @@ from distributed import LocalCluster
 from processes import BIN, ROOT, alive, assert_they_end, finish, start, wait_for
 from test_training import arrays
 
+from worldreps._plumbing.files import write_file
+from worldreps._plumbing.launch import execute, series
 from worldreps._plumbing.locks import locked
 from worldreps._plumbing.workers import Hardware, connect, default_workers, hardware, share
 from worldreps._runs.folders import is_complete
@@ -145,18 +149,73 @@ def test_a_worker_killed_in_mid_run_loses_nothing_even_in_a_forced_sweep(cluster
     assert arrays(step.folder) == arrays(pretrain(job, tmp_path / "whole", progress=False).folder)
 
 
+def started(process, word):
+    """Whether a process has a descendant with a word in its command."""
+    with suppress(psutil.Error):
+        return any(word in " ".join(child.cmdline()) for child in psutil.Process(process.pid).children(True))
+
+
 @pytest.mark.full
-@pytest.mark.parametrize(("how", "status"), [("SIGINT", 130), ("SIGKILL", -9)])
-def test_a_stopped_sweep_leaves_nothing_training(tmp_path, how, status):
+@pytest.mark.parametrize("moment", ["planning", "cluster", "kernel", "training", "tables", "figures", "SIGKILL"])
+def test_a_stopped_sweep_leaves_nothing_training(tmp_path, moment):
     words = ["sweep", "pretraining-faithful", "--preset", "smoke", "--seeds", "0", "--workers", "1"]
-    process = start(BIN / "worldreps", *words, "--set", "steps=1000000", cwd=tmp_path, start_new_session=True)
-    wait_for(lambda: any(tmp_path.glob("runs/*/resume.safetensors")), process)
+    words += [] if moment in ("tables", "figures") else ["--set", "steps=1000000"]
+    with (log := tmp_path / "err").open("w") as err:
+        process = subprocess.Popen([BIN / "worldreps", *words], cwd=tmp_path, stderr=err, start_new_session=True)
+    reached = {
+        "planning": lambda: psutil.Process(process.pid).memory_info().rss > 100e6,  # PyTorch is being imported
+        "cluster": lambda: started(process, "spawn_main"),
+        "kernel": lambda: started(process, "ipykernel"),
+        "tables": lambda: "Making the tables" in log.read_text(),
+        "figures": lambda: "Drawing" in log.read_text() and started(process, "ipykernel"),
+    }
+    wait_for(reached.get(moment, lambda: any(tmp_path.glob("runs/*/resume.safetensors"))), process)
     family = psutil.Process(process.pid).children(True)
-    assert kernels_of(process)
-    (os.killpg if how == "SIGINT" else os.kill)(process.pid, getattr(signal, how))  # a terminal signals the group
-    stopped, _, err = finish(process)
-    assert stopped == status and "Traceback" not in err, err
+    if moment == "SIGKILL":
+        process.kill()
+    else:
+        os.killpg(process.pid, signal.SIGINT)  # a terminal signals the group
+    assert process.wait(120) == (-9 if moment == "SIGKILL" else 130), log.read_text()
     assert_they_end(family)
+    ours = re.compile(r"|Making the tables.*|Drawing .*|.*jobs done.*|Stopped\. To resume.*")
+    said = log.read_text().splitlines()
+    assert "Traceback" not in log.read_text() and (moment == "SIGKILL" or all(map(ours.fullmatch, said))), said
+
+
+@pytest.mark.full
+def test_a_stopped_sweep_ends_its_kernel_on_a_cluster_that_lives_on_and_restarts_no_more_runs(
+    cluster, toy, monkeypatch
+):
+    (address, workers), steps = cluster, [toy(name, "import time; time.sleep(900)") for name in "abcd"]
+    for step in steps:
+        write_file(step.folder / "complete", "")
+    kernels = []
+
+    def interrupt(ended):
+        wait_for(lambda: all(map(kernels_of, workers)), workers[0])
+        kernels.extend(kernel for worker in workers for kernel in kernels_of(worker))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("distributed.as_completed.__next__", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        run_steps(steps, 0, address, force=True)
+    assert_they_end(kernels)
+    assert run_steps([toy("next")], 0, address) == []
+    assert sum(step.done for step in steps) == len(steps) - len(workers) > 0
+
+
+def test_a_series_reuses_one_kernel_of_this_python_and_empties_it(tmp_path):
+    code = "import os, sys; print(os.getpid(), sys.prefix, 'left' in dir() or 'left' in str(In[:-1])); left = 1"
+    missing = {"name": "missing", "display_name": "missing", "language": "python"}
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)], metadata={"kernelspec": missing})
+    nbformat.write(notebook, source := tmp_path / "in.ipynb")
+    with series() as name:
+        for target in "first", "second":
+            execute(source, {}, tmp_path / target, series=name)
+        (said,) = {nbformat.read(tmp_path / each, 4).cells[-1].outputs[0].text for each in ("first", "second")}
+        kernel = psutil.Process(int(said.split()[0]))
+        assert said == f"{kernel.pid} {sys.prefix} False\n" and "MALLOC_TRIM_THRESHOLD_" in kernel.environ()
+    assert not alive(kernel)
 
 
 @pytest.mark.full

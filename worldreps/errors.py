@@ -5,8 +5,11 @@
 # %% auto #0
 __all__ = ['InputError', 'RunFailed', 'OutOfTime', 'TrainingDiverged']
 
-# %% ../nbs/api/9_appendix/01_errors.ipynb #2c6d7e36
-from collections.abc import Iterable
+# %% ../nbs/api/9_appendix/01_errors.ipynb #267b1644
+import signal
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib.util import find_spec
 
@@ -45,3 +48,21 @@ def check_extra(extra: str, *modules: str) -> None:
 # %% ../nbs/api/9_appendix/01_errors.ipynb #6ff9d2d6
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+# %% ../nbs/api/9_appendix/01_errors.ipynb #fa185918
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Put off Ctrl-C until the block ends. Threads and processes that start within it never get the signal."""
+    if threading.current_thread() is not threading.main_thread() or not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    pressed = list[int]()
+    handler = signal.signal(signal.SIGINT, lambda number, frame: pressed.append(number))
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        signal.signal(signal.SIGINT, handler)
+        if pressed:
+            signal.raise_signal(signal.SIGINT)

@@ -18,7 +18,7 @@ from ._runs.folders import THINNED, store_folder
 from .errors import check_name
 from .store import Run
 
-# %% ../nbs/api/6_runs/18_pretrained.ipynb #d218f44c
+# %% ../nbs/api/6_runs/18_pretrained.ipynb #d58d0832
 SHIPPED = {  # the checkpoints whose weights are shipped
     "laptop": (0, 2, 4, 6, 10, 20),
     "demo": (0, 1, 3, 10),
@@ -40,7 +40,7 @@ def _folder(name: str) -> Path:
     found = sorted(shipped("models").glob(f"faithful-all-seed{_PARENTS.index(name)}-*")) if name in _PARENTS else []
     return found[0] if found else shipped("models") / name
 
-
+# %% ../nbs/api/6_runs/18_pretrained.ipynb #1f4cbd97
 def load(name: str | Path = "laptop", runs: str | Path | None = None, model: type | None = None) -> Run:
     """A run, by its name or folder, or a shipped model.
 
@@ -56,7 +56,7 @@ def load(name: str | Path = "laptop", runs: str | Path | None = None, model: typ
         check_name("run", str(name), [*SHIPPED, *get_close_matches(str(name), stored, 3, 0.3)])
     return Run(_folder(str(name)))
 
-# %% ../nbs/api/6_runs/18_pretrained.ipynb #71555391
+# %% ../nbs/api/6_runs/18_pretrained.ipynb #02388928
 def _ship(run: Run, name: str) -> None:
     """Replace a shipped model by a thinned copy of `run`."""
     shutil.rmtree(_folder(name), ignore_errors=True)
@@ -71,7 +71,7 @@ def _ship(run: Run, name: str) -> None:
     for file in "run.json", "world.json", "vocabulary.json", "curves.csv", "metrics.json", "examples.json", "complete":
         shutil.copy(run.folder / file, folder)
 
-
+# %% ../nbs/api/6_runs/18_pretrained.ipynb #a5f7f749
 def _remake() -> None:
     from worldreps.finetuning import finetune, plan_finetuning
     from worldreps.job import plan

@@ -19,7 +19,7 @@ from safetensors import SafetensorError
 import worldreps
 from ..errors import InputError
 
-# %% ../../nbs/api/9_appendix/02_files.ipynb #d3db04fd
+# %% ../../nbs/api/9_appendix/02_files.ipynb #9a19dd1d
 def write_file(path: Path, content: bytes | str) -> None:
     """Create or replace `path` in one step."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -38,7 +38,7 @@ def write_json(path: Path, value: Any) -> None:
     """Write strict JSON, which has no NaN."""
     write_file(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
 
-
+# %% ../../nbs/api/9_appendix/02_files.ipynb #056d13b3
 @contextmanager
 def reading(path: Path) -> Iterator[Path]:
     """Turn any failure to read one of a run's files into advice."""

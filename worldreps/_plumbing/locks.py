@@ -19,7 +19,7 @@ from filelock import FileLock, Timeout
 from .files import write_file
 from ..errors import RunFailed
 
-# %% ../../nbs/api/9_appendix/20_locks.ipynb #17ea06c7
+# %% ../../nbs/api/9_appendix/20_locks.ipynb #f8f7b6c9
 @contextmanager
 def every(seconds: float, act: Callable[[], object]) -> Iterator[None]:
     """Call a function again and again, in another thread, until the block ends."""
@@ -37,7 +37,7 @@ def every(seconds: float, act: Callable[[], object]) -> Iterator[None]:
         ended.set()
         thread.join()
 
-
+# %% ../../nbs/api/9_appendix/20_locks.ipynb #35e3053b
 def _wait(lock: FileLock, pulse: Path, patience: float) -> None:
     last, since = "", time.monotonic()
     while True:

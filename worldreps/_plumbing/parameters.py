@@ -11,12 +11,12 @@ from collections.abc import Iterable
 
 from ..errors import check_name
 
-# %% ../../nbs/api/9_appendix/11_parameters.ipynb #e9a6fb0e
+# %% ../../nbs/api/9_appendix/11_parameters.ipynb #8ffd371f
 def as_flag(value: object) -> bool:
     """A yes-or-no parameter, which may have come as text."""
     return str(value).lower() in ("true", "1")
 
-
+# %% ../../nbs/api/9_appendix/11_parameters.ipynb #b56ac5e8
 def check_parameters(cells: Iterable[str], known: str) -> None:
     """Refuse an injected parameter that is not among the words of `known`."""
     injected = "\n".join(cell for cell in cells if cell.startswith("# Parameters\n"))

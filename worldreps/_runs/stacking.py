@@ -35,7 +35,7 @@ from ..training import train
 from ..training._fast import for_gpu
 from ..training._loss import Batch, plain_loss
 
-# %% ../../nbs/api/6_runs/21_stacking.ipynb #14ff23da
+# %% ../../nbs/api/6_runs/21_stacking.ipynb #e49bb143
 def stack(models: Sequence[Decoder]) -> nn.Module:
     """A module with a decoder's weights, each with a first axis for the members. It also adds up their losses."""
     stacked = copy.deepcopy(models[0])
@@ -46,7 +46,7 @@ def stack(models: Sequence[Decoder]) -> nn.Module:
     stacked.register_buffer("members", torch.zeros(len(models), dtype=torch.float64, device=weights.device))
     return stacked
 
-
+# %% ../../nbs/api/6_runs/21_stacking.ipynb #e73be6ef
 def stacked_loss(one: Decoder, stacked: Any, batch: Batch) -> Tensor:
     """The sum of the members' losses. `one` lends its code, and the batch has a first axis too."""
 
@@ -58,13 +58,13 @@ def stacked_loss(one: Decoder, stacked: Any, batch: Batch) -> Tensor:
     stacked.members.add_(losses.detach())
     return losses.sum()
 
-
+# %% ../../nbs/api/6_runs/21_stacking.ipynb #0a87e946
 def _together(members: Sequence[Experiment], start: int) -> Iterator[Batch]:
     for batches in zip(*(member.batches(start) for member in members)):
         width = max(batch.tokens.shape[1] for batch in batches)
         yield Batch(*(torch.stack([F.pad(x, (0, width - x.shape[1])) for x in parts]) for parts in zip(*batches)))
 
-# %% ../../nbs/api/6_runs/21_stacking.ipynb #8bc14343
+# %% ../../nbs/api/6_runs/21_stacking.ipynb #8e5938ca
 class _Member(Experiment):
     job: FineTuningJob
     staged: Path
@@ -75,7 +75,7 @@ class _Member(Experiment):
         self.model.load_state_dict(load_file(at_step(folder, "weights", self.job.config.steps)))
         return self.curves
 
-
+# %% ../../nbs/api/6_runs/21_stacking.ipynb #da965178
 def _measure(members: Sequence[_Member], stacked: Any, step: int) -> dict[str, float]:
     steps, row = [0, *members[0].job.config.checkpoint_steps], dict[str, float]()
     for number, member in enumerate(members if step in steps else ()):
@@ -109,7 +109,7 @@ def _train(members: Sequence[_Member], folder: Path, deadline: float) -> None:
         member.curves = pd.concat([curves.step, curves[["seconds", "cpu_seconds"]] / len(members), own], axis=1)
         member.path = f"{path}, in a stack of {len(members)}"
 
-# %% ../../nbs/api/6_runs/21_stacking.ipynb #e2433683
+# %% ../../nbs/api/6_runs/21_stacking.ipynb #f9a809ce
 def _train_stack(jobs: Sequence[FineTuningJob], parent: Run, runs: Path, deadline: float) -> None:
     origin = hashlib.sha256(at_step(parent.folder, "weights", parent.config.steps).read_bytes()).hexdigest()
     folder = runs / ".stacks" / digest([origin, [job.name for job in jobs], probe_tag()])[:16]
@@ -124,7 +124,7 @@ def _train_stack(jobs: Sequence[FineTuningJob], parent: Run, runs: Path, deadlin
             fill(member.job.folder(runs), member, parent.folder, force=False, progress=False)
         shutil.rmtree(folder)
 
-
+# %% ../../nbs/api/6_runs/21_stacking.ipynb #a5c4273d
 def check_stackable(job: FineTuningJob) -> None:
     if job.config.optimizer != "adamw" or job.tuning.blocks or job.tuning.subspace or job.model:
         raise InputError(
@@ -134,7 +134,7 @@ def check_stackable(job: FineTuningJob) -> None:
         raise InputError("A stack trains only the released code, and this has been edited. Use `worldreps sweep`.")
     check_running(reached([*job.modules, "_runs.stacking"], measuring=True))
 
-
+# %% ../../nbs/api/6_runs/21_stacking.ipynb #f5259896
 def finetune_together(jobs: Sequence[FineTuningJob], parent: Run, runs: Path, deadline: float = float("inf")) -> None:
     """Train fine-tunes of one parent that differ only in their tasks. Those of equally many tasks share a stack."""
     for count in sorted({len(job.tasks) for job in jobs}):

@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = ['plan_companion', 'Reading', 'write_companion_report']
 
-# %% ../../nbs/api/8_papers/7_companions.ipynb #eeddb900
+# %% ../../nbs/api/8_papers/7_companions.ipynb #40b1ee9e
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import jinja2
 import pandas as pd
 from matplotlib.axes import Axes
 
@@ -28,7 +27,7 @@ from ..evidence.runs import EvidenceJob, EvidenceRun
 from ..integers.tasks import TRAINED
 from ..panels import curves
 from ..permutations.world import pools
-from ..report import HEAD, as_pictures
+from ..report import as_pictures, render
 from ..symbolic import runs as symbolic
 from ..symbolic._tables import implied, targets_of
 
@@ -42,7 +41,7 @@ def plan_companion(world: str, preset: str, tasks: str, seed: int, settings: Set
         raise InputError(f"The tasks of the {world} world have no names. Choose how many, as in --set tasks=6.")
     return (EvidenceJob if world == "evidence" else IDENTIFICATION).plan(preset, seed, settings)
 
-# %% ../../nbs/api/8_papers/7_companions.ipynb #78027fe6
+# %% ../../nbs/api/8_papers/7_companions.ipynb #bbf43333
 class Reading(NamedTuple):
     question: str
     method: str
@@ -65,7 +64,7 @@ def _symbolic(run: symbolic.SymbolicRun) -> Reading:
         scores or dict.fromkeys(["trained", "untrained"], float("nan")),
     )
 
-
+# %% ../../nbs/api/8_papers/7_companions.ipynb #145830a2
 def _evidence(run: EvidenceRun) -> Reading:
     trials = run.trials()
     states = {"trained": run.states(trials)[:, -1], "untrained": run.states(trials, 0)[:, -1]}
@@ -79,7 +78,7 @@ def _evidence(run: EvidenceRun) -> Reading:
         {name: ood_probe(values, trials.latents) for name, values in states.items()},
     )
 
-
+# %% ../../nbs/api/8_papers/7_companions.ipynb #fb339de1
 def _bits(run: JobRun) -> Reading:
     return Reading(
         "Does the network find the hidden bits?",
@@ -93,31 +92,7 @@ def _bits(run: JobRun) -> Reading:
 
 _READINGS: dict[str, Callable] = {"symbolic": _symbolic, "evidence": _evidence, "identification": _bits}
 
-# %% ../../nbs/api/8_papers/7_companions.ipynb #db7174f8
-_PAGE = """<h1>{{ reading.question }}</h1>
-<p class="answer"><strong>
-{% if run.record.preset == "smoke" %}This run cannot say.</strong> The smoke preset only tests the software.
-{% elif gain < 0.05 %}No better than before training.</strong>{% elif trained >= 0.9 %}Yes.</strong>
-{% else %}In part.</strong>{% endif %} Its {{ reading.measure }} is <strong>{{ "{:z.3f}".format(trained) }}</strong>,
-against {{ "{:z.3f}".format(trained - gain) }} before training.</p>
-<p>{{ reading.method }}</p>
-<table><tr><th>what the probe reads</th><th class="number">{{ reading.measure }}</th></tr>
-{% for name, score in reading.scores.items() %}
-<tr><td>{{ name }}</td><td class="number">{{ "{:z.3f}".format(score) }}</td></tr>{% endfor %}</table>
-{% if "scores" in run.metrics %}<h2>How well it answers</h2>
-<p>This is the share of held-out questions that it answers exactly. To guess is to give the commonest answer.</p>
-<table><tr><th>task</th><th class="number">trained</th><th class="number">guess</th></tr>
-{% for task, score in run.metrics.scores.items() %}<tr><td>{{ task }}</td>
-<td class="number">{{ "%.3f" % score }}</td><td class="number">{{ "%.3f" % run.metrics.baselines[task] }}</td></tr>
-{% endfor %}</table>{% endif %}
-<h2>Training</h2>{{ grid("curves", 19) }}
-<h2>What to try next</h2>
-<p>Does the number of tasks matter? <code>worldreps sweep {{ world }} --dry-run</code> lists the models that ask.</p>
-<footer><p>Made by <code>{{ run.record.command }}</code><br>Run <code>{{ run.folder.name }}</code>, preset
-{{ run.record.preset }}, seed {{ run.record.seed }}.</p></footer></body></html>
-"""
-
-
+# %% ../../nbs/api/8_papers/7_companions.ipynb #4b502e69
 def _curve(table: pd.DataFrame, column: str, ax: Axes) -> None:
     curves(ax, table.assign(seed=0), column, marker=".")
     ax.set_title({"train_loss": "training loss", "error": "the probe's squared error"}.get(column, column))
@@ -128,7 +103,6 @@ def write_companion_report(run: Stored, world: str, out: Path) -> str:
     reading, columns = _READINGS[run.record["kind"]](run), run.curves.filter(["train_loss", "accuracy", "error"])
     trained, untrained = reading.scores["trained"], reading.scores["untrained"]
     pictures = {"curves": as_pictures([partial(_curve, run.curves, column) for column in columns], 4, 2.5)}
-    page = jinja2.Template(HEAD + _PAGE, autoescape=True, undefined=jinja2.StrictUndefined)
     given = {"reading": reading, "trained": trained, "gain": trained - untrained}
-    write_file(out / "report.html", page.render(run=run, world=world, pictures=pictures, **given))
+    write_file(out / "report.html", render("companion.html", run=run, world=world, pictures=pictures, **given))
     return f"Held-out {reading.measure} {trained:z.3f} (untrained {untrained:z.3f})"

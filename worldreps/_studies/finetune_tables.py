@@ -9,7 +9,7 @@ __all__ = ['per_run', 'RECIPES', 'VARIATIONS', 'FROM_THE_START', 'ISLANDS', 'SCA
            'USUAL_RECORDS', 'ISLAND_TABLES', 'VARIANT_RECORDS', 'usual_finetunes', 'run_record', 'placement_rows',
            'placed_points']
 
-# %% ../../nbs/api/7_studies/06_finetune_tables.ipynb #a1371bde
+# %% ../../nbs/api/7_studies/06_finetune_tables.ipynb #d7b215bc
 from functools import partial
 
 import numpy as np
@@ -26,7 +26,7 @@ from ..store import Run
 from ..task import TASKS
 from ..world import ATLANTIS, World, flat
 
-# %% ../../nbs/api/7_studies/06_finetune_tables.ipynb #01119da8
+# %% ../../nbs/api/7_studies/06_finetune_tables.ipynb #4684da51
 def usual_finetunes(*counts: int) -> Wanted:
     """The fine-tunes of the usual recipe that teach so many tasks."""
     return lambda step: bool(step.needs) and not step.role and len(step.job.tasks) in counts
@@ -38,7 +38,7 @@ def run_record(run: Run) -> pd.DataFrame:
 
 per_run = partial(of_each, labels=lambda step: tasks_and_seed(step) | {"role": step.role or "usual"})
 
-
+# %% ../../nbs/api/7_studies/06_finetune_tables.ipynb #0884bd3d
 RECIPES = "four times the batch", "no elicitation", "elicitation afterwards"
 VARIATIONS = "no new cities", "Europe only", "Asia only", "distance to area"
 FROM_THE_START = "Atlantis from the start"
@@ -50,17 +50,7 @@ PAIR_TRANSFER = per_run("pair_transfer", usual_finetunes(2), transfer)
 ISLAND_TRANSFER = per_run("island_transfer", in_role(*ISLANDS), transfer)
 RECIPE_TRANSFER = per_run("recipe_transfer", in_role(*RECIPES), transfer)
 
-# %% ../../nbs/api/7_studies/06_finetune_tables.ipynb #68292142
-def placement_rows(run: Run) -> pd.DataFrame:
-    world, taught = run.probed, run.record.get("tuning", {}).get("read_under") == "taught"
-    if not taught:
-        return _placed(run.representations(), world)
-    model, rows = run.model(), np.arange(len(world))[:, None]
-    prompts = (run.tokenizer.prompts(world, run.task(name), rows, complete=False) for name in run.tasks)
-    each = pd.concat(_placed(representations(model, tokens, run.config.probe_layer), world) for tokens in prompts)
-    return each.mean().to_frame().T.assign(error_under_last=each.error.iloc[-1])
-
-
+# %% ../../nbs/api/7_studies/06_finetune_tables.ipynb #5739241e
 def _placed(cities: np.ndarray, world: World) -> pd.DataFrame:
     new = world.regions == ATLANTIS
     found, decoded = probe_among(cities, world.latent, ~new)
@@ -70,6 +60,22 @@ def _placed(cities: np.ndarray, world: World) -> pd.DataFrame:
     places = [*flat(decoded)[new].mean(0), *flat(world.latent)[new].mean(0)]
     return pd.DataFrame([row | dict(zip(["x", "y", "true_x", "true_y"], places))])
 
+# %% ../../nbs/api/7_studies/06_finetune_tables.ipynb #02a5b090
+def placement_rows(run: Run) -> pd.DataFrame:
+    world, taught = run.probed, run.record.get("tuning", {}).get("read_under") == "taught"
+    if not taught:
+        return _placed(run.representations(), world)
+    model, rows = run.model(), np.arange(len(world))[:, None]
+    prompts = (run.tokenizer.prompts(world, run.task(name), rows, complete=False) for name in run.tasks)
+    each = pd.concat(_placed(representations(model, tokens, run.config.probe_layer), world) for tokens in prompts)
+    return each.mean().to_frame().T.assign(error_under_last=each.error.iloc[-1])
+
+# %% ../../nbs/api/7_studies/06_finetune_tables.ipynb #ace09f81
+def placed_points(run: Run) -> pd.DataFrame:
+    world = run.probed
+    x, y = flat(world.latent).T
+    return points_of(run).assign(name=world["name"], region=world.regions, true_x=x, true_y=y)
+
 
 def _pictured(steps: list[Step]) -> pd.DataFrame:
     """The paper's two pairs or, if the study lacks those, its first and its last."""
@@ -78,13 +84,7 @@ def _pictured(steps: list[Step]) -> pd.DataFrame:
         papers if len(papers) == 2 else [*dict.fromkeys([steps[0], steps[-1]])]
     )
 
-
-def placed_points(run: Run) -> pd.DataFrame:
-    world = run.probed
-    x, y = flat(world.latent).T
-    return points_of(run).assign(name=world["name"], region=world.regions, true_x=x, true_y=y)
-
-
+# %% ../../nbs/api/7_studies/06_finetune_tables.ipynb #601468fb
 PLACEMENT = per_run("placement", usual_finetunes(1, 2), placement_rows)
 ISLAND_PLACEMENT = per_run("island_placement", in_role(*ISLANDS), placement_rows)
 SCATTERED_PLACEMENT = per_run("scattered_placement", in_role(SCATTERED), placement_rows)
@@ -92,7 +92,7 @@ CONTROL_PLACEMENT = per_run("control_placement", in_role(FROM_THE_START), placem
 ISLAND_POINTS = Table("island_points", usual_finetunes(2), _pictured, first_seed=True)
 CONTROL_POINTS = per_run("control_points", in_role(FROM_THE_START), placed_points, first_seed=True)
 
-# %% ../../nbs/api/7_studies/06_finetune_tables.ipynb #1fb3510a
+# %% ../../nbs/api/7_studies/06_finetune_tables.ipynb #21a78373
 def _change(run: Run) -> pd.DataFrame:
     first, last = run.curves.iloc[0], run.curves.iloc[-1]
     names = [name for name in TASKS if name in last]
@@ -103,6 +103,8 @@ def _change(run: Run) -> pd.DataFrame:
 
 VARIATION_SCORES = per_run("variation_scores", in_role(*VARIATIONS), _change)
 VARIATION_POINTS = per_run("variation_points", in_role(*VARIATIONS), placed_points, first_seed=True)
+
+# %% ../../nbs/api/7_studies/06_finetune_tables.ipynb #83ffb256
 USUAL_RECORDS = [per_run("finetuned_models", TRANSFER.wanted, run_record)]
 USUAL_RECORDS += [per_run("pair_models", PAIR_TRANSFER.wanted, run_record)]
 ISLAND_TABLES = per_run("island_models", in_role(*ISLANDS), run_record), ISLAND_TRANSFER, ISLAND_PLACEMENT

@@ -28,7 +28,7 @@ from ..store import Run
 from ..task import briefly, usual_tasks
 from ..world import ATLANTIS, flat
 
-# %% ../../nbs/api/7_studies/05_model_tables.ipynb #d99d1137
+# %% ../../nbs/api/7_studies/05_model_tables.ipynb #f4839174
 def label(tasks: list[str]) -> str:
     return "+".join(briefly(tasks))
 
@@ -50,7 +50,7 @@ def tasks_and_seed(step: Step) -> dict[str, Any]:
 
 per_model = partial(of_each, labels=tasks_and_seed)
 
-
+# %% ../../nbs/api/7_studies/05_model_tables.ipynb #1e084279
 def _layers(run: Run, step: int | None = None) -> np.ndarray:
     """The cities' representations at every layer: (layers + 1, cities, features)."""
     return streams(run.model(step), run.prompts).reshape(run.layers + 1, len(run.prompts), -1)
@@ -60,7 +60,7 @@ def _sample(run: Run) -> np.ndarray:
     """At most 1,000 of the probed cities, for the measures that compare every two."""
     return np.sort(np.random.default_rng(0).permutation(len(run.probed))[:1000])
 
-# %% ../../nbs/api/7_studies/05_model_tables.ipynb #179bbd70
+# %% ../../nbs/api/7_studies/05_model_tables.ipynb #a91fb09b
 def _learnt(run: Run, task: str) -> bool:
     score, guess = run.metrics["scores"][task], run.metrics["baselines"][task]
     return bool(1 - score <= (1 - guess) / 3 if run.task(task).is_accuracy else score <= guess / 3)
@@ -70,7 +70,7 @@ def score_rows(run: Run) -> Rows:
     for task, score in run.metrics["scores"].items():
         yield {"task": task, "score": score, "guess": run.metrics["baselines"][task], "learnt": _learnt(run, task)}
 
-
+# %% ../../nbs/api/7_studies/05_model_tables.ipynb #141d5c2b
 def _model(run: Run) -> Rows:
     cities, world = run.representations(), run.probed
     shown, shuffled = pca(cities), np.random.default_rng(0).permutation(world.latent)
@@ -89,7 +89,7 @@ def _model(run: Run) -> Rows:
         **making(run),
     }
 
-
+# %% ../../nbs/api/7_studies/05_model_tables.ipynb #a7311283
 def _shape(run: Run) -> Rows:
     cities, places = run.representations(), run.probed.latent
     ranks = {"rank": analysis.effective_rank(cities), "rank_untrained": analysis.effective_rank(run.representations(0))}
@@ -100,7 +100,7 @@ def curves_of(run: Run) -> Rows:
     guesses = {f"{task}_guess": guess for task, guess in run.metrics["baselines"].items()}
     return run.curves.drop(columns=["seconds", "cpu_seconds"]).assign(**guesses)
 
-
+# %% ../../nbs/api/7_studies/05_model_tables.ipynb #bb57bc8c
 SCORES, MODELS = per_model("scores", models(1, "all"), score_rows), per_model("models", models(1, "all"), _model)
 MIXED_SCORES, SHAPES = per_model("mixed_scores", models(2, 3), score_rows), per_model("shapes", models(1), _shape)
 RECORDS = MODELS, SCORES, per_model("mixed_models", models(2, 3), _model), MIXED_SCORES
@@ -167,7 +167,7 @@ def convergence_of(steps: list[Step]) -> pd.DataFrame:
 
 CONVERGENCE = of_groups("convergence", models(1, 2, 3), convergence_of)
 
-# %% ../../nbs/api/7_studies/05_model_tables.ipynb #3953bae6
+# %% ../../nbs/api/7_studies/05_model_tables.ipynb #b56993a5
 def _sites(run: Run) -> pd.DataFrame:
     world, task, model, rows = run.probed, run.prefix, run.model(), _sample(run)
     size, rng = task.sizes[0], np.random.default_rng(0)
@@ -185,7 +185,7 @@ def _sites(run: Run) -> pd.DataFrame:
     table = pd.DataFrame(sites, columns=["layer", "position", "token", "gradient"])
     return table.merge(probes, how="left")
 
-
+# %% ../../nbs/api/7_studies/05_model_tables.ipynb #99917b50
 def _drift(run: Run) -> pd.DataFrame:
     rows, table = _sample(run), []
     targets = {"final": run.representations()[rows], "map": run.probed.latent[rows]}

@@ -5,29 +5,31 @@
 # %% auto #0
 __all__ = ['run_steps']
 
-# %% ../../nbs/api/7_studies/14_running.ipynb #852afff4
+# %% ../../nbs/api/7_studies/14_running.ipynb #ae77f2d1
+import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from multiprocessing import resource_tracker
 from pathlib import Path
 from uuid import uuid4
 
 from distributed import Client, Future, KilledWorker, as_completed
 from tqdm import tqdm
 
-from .._plumbing.launch import end_series, execute, find_notebook
+from .._plumbing.launch import ENDED, end_series, execute, find_notebook
 from .._plumbing.locks import every
 from .._plumbing.workers import connect, my_share
 from .._runs.folders import is_complete, say, start_afresh, turn
 from .steps import Step, left_to_do
-from ..errors import InputError, RunFailed
+from ..errors import InputError, RunFailed, uninterrupted
 
-# %% ../../nbs/api/7_studies/14_running.ipynb #252c1163
+# %% ../../nbs/api/7_studies/14_running.ipynb #91d9dc1d
 def _work(step: Step, packed: bytes, threads: int | None, sweep: str, force: bool) -> None:
     source = find_notebook(step.notebook) if isinstance(step.notebook, str) else step.notebook
     with turn(step.folder, "command"):
-        if force:
+        if force and sweep not in ENDED:
             with turn(step.folder, "trainer"):
                 start_afresh(step.folder, sweep)
         if not step.done:
@@ -38,7 +40,7 @@ def _to_send(step: Step) -> Step:
     """A step without its job, which would have the worker import PyTorch."""
     return replace(step, job=None, needs=tuple(map(_to_send, step.needs)))
 
-
+# %% ../../nbs/api/7_studies/14_running.ipynb #d153188a
 def _cause(step: Step, error: BaseException | None) -> str | None:
     """Why a step failed, if it did."""
     if isinstance(error, KilledWorker):
@@ -75,7 +77,23 @@ def _outcomes(
             future.release()  # or Dask would run it again, should its worker die later
             yield step, cause
 
-# %% ../../nbs/api/7_studies/14_running.ipynb #2ef8a72a
+# %% ../../nbs/api/7_studies/14_running.ipynb #f845a63d
+@contextmanager
+def _cluster(workers: int, scheduler: str | None, sweep: str) -> Iterator[Client]:
+    if os.name == "posix" and not scheduler:
+        resource_tracker.ensure_running()  # now, because starting it lets Ctrl-C through again
+    with ExitStack() as stack:
+        with uninterrupted():
+            client = stack.enter_context(connect(workers, scheduler))
+        try:
+            yield client
+        finally:
+            with suppress(OSError, RuntimeError):  # a scheduler that was lost
+                client.run(end_series, sweep, on_error="ignore")
+            with uninterrupted():
+                stack.close()
+
+# %% ../../nbs/api/7_studies/14_running.ipynb #2fadc6a0
 _MINDING = 120  # seconds
 
 
@@ -83,7 +101,7 @@ def _mind(client: Client) -> None:
     if client.status == "running" and not client.nthreads():
         say(f"\nWaiting: {client.scheduler.address} has no worker. Start one, or look at your cluster's queue.")
 
-
+# %% ../../nbs/api/7_studies/14_running.ipynb #333f1401
 def run_steps(
     steps: Sequence[Step], workers: int, scheduler: str | None = None, force: bool = False, threads: int | None = None
 ) -> list[str]:
@@ -94,7 +112,7 @@ def run_steps(
     style = {"bar_format": "{percentage:3.0f}%|{bar}| {desc}, {remaining} left", "ncols": 79, "smoothing": 0}
     if force:
         say("If this stops, repeat the command without --force to resume the runs that it has begun.")
-    with connect(min(workers, len(left)), scheduler) as client:
+    with _cluster(min(workers, len(left)), scheduler, sweep) as client:
         _mind(client)
         with (
             every(_MINDING, partial(_mind, client)),
@@ -106,6 +124,4 @@ def run_steps(
                 failed = f", {len(failures)} failed" if failures else ""
                 bar.set_description_str(f"{count - len(failures)}/{len(left)} jobs done{failed}", refresh=False)
                 bar.update(min(step.cost, bar.total - bar.n))
-        with suppress(OSError, RuntimeError):  # a scheduler that was lost
-            client.run(end_series, sweep, on_error="ignore")
     return failures

@@ -49,7 +49,7 @@ def free_lunch() -> pd.DataFrame:
     means = pd.concat(pd.DataFrame({"tasks": law, "mean": heads.mean(0)}) for law, heads in laws.items())
     return means.value_counts(sort=False).reset_index(name="representations").sort_values(["tasks", "mean"])
 
-# %% ../../nbs/api/8_papers/6_boolean/02_theorems.ipynb #5a3fcb37
+# %% ../../nbs/api/8_papers/6_boolean/02_theorems.ipynb #046799cd
 @cache
 def _worst_heads() -> np.ndarray:
     """(3, representations): the degree of the head of a generic task of degree 1, 2 and 3."""
@@ -65,7 +65,7 @@ def identification() -> pd.DataFrame:
     table["true"] = is_world_model(cube(3)[bijections(3)])
     return table.groupby(list(table)).size().reset_index(name="representations")
 
-
+# %% ../../nbs/api/8_papers/6_boolean/02_theorems.ipynb #11ab9dcc
 def chance_of_truth(table: pd.DataFrame, law: tuple[float, float, float], tasks: int) -> float:
     """The chance that a cheapest representation for so many tasks, drawn from a law, is a world model."""
     draws = np.array([(a, b, tasks - a - b) for a in range(tasks + 1) for b in range(tasks + 1 - a)])

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 from ..analysis import as_array
 from ..errors import InputError
 
-# %% ../../nbs/api/8_papers/6_boolean/00_fourier.ipynb #689ffb62
+# %% ../../nbs/api/8_papers/6_boolean/00_fourier.ipynb #591c632f
 _MOST_BITS = 20
 
 
@@ -31,7 +31,7 @@ def cube(bits: int) -> np.ndarray:
     check_bits(bits, _MOST_BITS, "the points of the cube")
     return 1 - 2 * (np.arange(2**bits)[:, None] >> np.arange(bits) & 1)
 
-
+# %% ../../nbs/api/8_papers/6_boolean/00_fourier.ipynb #dd5ae036
 def walsh(values: ArrayLike) -> np.ndarray:
     """The coefficient of each parity, for tables of values along the last axis, in n 2**n steps."""
     rows = np.shape(values)[-1] if np.ndim(values) else 0
@@ -53,7 +53,7 @@ def degree(values: ArrayLike) -> np.ndarray:
     present = sizes > 1e-9 * sizes.max(-1, keepdims=True)
     return (np.bitwise_count(np.arange(sizes.shape[-1])) * present).max(-1).astype(int)
 
-# %% ../../nbs/api/8_papers/6_boolean/00_fourier.ipynb #3c1309e6
+# %% ../../nbs/api/8_papers/6_boolean/00_fourier.ipynb #664fce0a
 class Polynomial(NamedTuple):
     sets: list[tuple[int, ...]]
     coefficients: np.ndarray
@@ -82,7 +82,7 @@ def check_points(points: ArrayLike) -> np.ndarray:
         raise InputError("Points must be the rows of a table of 1 and -1.")
     return x.astype(np.int64)
 
-
+# %% ../../nbs/api/8_papers/6_boolean/00_fourier.ipynb #d25a1620
 def simplest(points: ArrayLike, tables: ArrayLike) -> list[Polynomial]:
     """For each row of `tables`, the polynomial of least degree, then least norm, with those values at `points`."""
     x, y = check_points(points), np.atleast_2d(as_array(tables, np.float64)).T

@@ -23,7 +23,7 @@ from .fourier import cube, walsh
 from .world import low_degree_tasks, matching, random_world, uniform_tasks
 from ..config import BaseRecipe
 
-# %% ../../nbs/api/8_papers/6_boolean/04_identification.ipynb #23d4a53d
+# %% ../../nbs/api/8_papers/6_boolean/04_identification.ipynb #17e55066
 class Config(BaseRecipe):
     """A Boolean world, its tasks, and the network."""
 
@@ -41,7 +41,7 @@ class Config(BaseRecipe):
             raise ValueError(f"degree={self.degree}, latents={self.latents} and seen={self.seen} must not fall")
         return self
 
-
+# %% ../../nbs/api/8_papers/6_boolean/04_identification.ipynb #30240cfd
 class Network(nn.Module):
     """It keeps its world's `observations` and its `tasks`' answers, a row for each value of the latents."""
 

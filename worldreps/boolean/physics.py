@@ -49,7 +49,7 @@ def simulate(
         places = torch.cat([between(-1, 1) + speeds * t, between(4, 6) - 9.8 * t**2 / 2], 2)
     return torch.cat([places, radii.expand(-1, _FRAMES, -1)], 2)
 
-# %% ../../nbs/api/8_papers/6_boolean/06_physics.ipynb #e0afae70
+# %% ../../nbs/api/8_papers/6_boolean/06_physics.ipynb #a9c4cf33
 class Config(MixedRecipe):
     """A kind of motion, and the Transformer that predicts it."""
 
@@ -65,7 +65,7 @@ class Config(MixedRecipe):
         check_heads(self.width, self.heads)
         return self
 
-
+# %% ../../nbs/api/8_papers/6_boolean/06_physics.ipynb #c9d87fc5
 class Predictor(Tapped):
     """From frames (trials, frames, numbers) to the positions in the frame after each."""
 
@@ -107,11 +107,11 @@ class Predictor(Tapped):
         errors = {"step": _loss(self, frames), "rollout": rolled}
         return {name: error.nan_to_num(torch.inf, torch.inf).item() for name, error in errors.items()}
 
-# %% ../../nbs/api/8_papers/6_boolean/06_physics.ipynb #392d7684
+# %% ../../nbs/api/8_papers/6_boolean/06_physics.ipynb #0b5d2c03
 def _loss(model: Predictor, frames: Tensor) -> Tensor:
     return F.mse_loss(model(frames[:, :-1])[:, _GIVEN - 1 :].float(), frames[:, _GIVEN:, :2])
 
-
+# %% ../../nbs/api/8_papers/6_boolean/06_physics.ipynb #a4ad14f2
 _PAPER: dict[str, Any] = dict(steps=3000, batch=64, lr=1e-3, checkpoints=2)
 _LAPTOP: dict[str, Any] = _PAPER | dict(steps=1000, batch=32, optimizer="soap", lr=3e-3, beta2=0.99)
 _SMOKE: dict[str, Any] = _LAPTOP | dict(steps=4, warmup=1, layers=1, width=8, mlp=8, checkpoints=1, device="cpu")

@@ -19,7 +19,7 @@ from .._runs.base_job import BaseJob
 from .._runs.naming import Spec
 from ._layers import Many, MixedRecipe, mixed
 
-# %% ../../nbs/api/8_papers/6_boolean/05_polynomial.ipynb #4b1792b4
+# %% ../../nbs/api/8_papers/6_boolean/05_polynomial.ipynb #1e23c49c
 CURVES = "linear", "quadratic", "cubic", "kink", "sine"
 
 
@@ -32,7 +32,7 @@ class Config(MixedRecipe):
     points: int = Field(1024, ge=2, le=10**6, description="to train on")
     width: int = Field(64, ge=4, le=4096, description="of the two hidden layers")
 
-
+# %% ../../nbs/api/8_papers/6_boolean/05_polynomial.ipynb #b66b6696
 class Ensemble(nn.Module):
     """The curves, and their networks. Both take x of shape (points,), and give (curves, points)."""
 

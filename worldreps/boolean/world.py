@@ -19,7 +19,7 @@ from ..analysis._probes import as_matrix, correlations
 from .fourier import check_bits, check_points, cube, degree, simplest, walsh
 from ..errors import InputError
 
-# %% ../../nbs/api/8_papers/6_boolean/01_world.ipynb #110cb330
+# %% ../../nbs/api/8_papers/6_boolean/01_world.ipynb #65a4514d
 def bijections(bits: int) -> np.ndarray:
     """Every one-to-one representation, a row for each. The first is the true one."""
     check_bits(bits, 3, "every representation")  # in four there are 2 * 10**13
@@ -38,7 +38,7 @@ def _checked(shuffles: ArrayLike, points: tuple[int, ...]) -> np.ndarray:
         raise InputError("A representation must be a shuffle of the row numbers 0, 1, ... of the tasks' tables.")
     return order
 
-
+# %% ../../nbs/api/8_papers/6_boolean/01_world.ipynb #f20c30fc
 def is_world_model(representation: ArrayLike) -> np.ndarray:
     """Whether bits (..., 2**d, d), a row for each z, are the latents up to order and sign."""
     bits = as_array(representation, np.float64)
@@ -56,7 +56,7 @@ def matching(representation: ArrayLike, latents: ArrayLike) -> float:
     alike = abs(correlations(units, truth))
     return float(alike[linear_sum_assignment(alike, maximize=True)].mean())
 
-# %% ../../nbs/api/8_papers/6_boolean/01_world.ipynb #34945abc
+# %% ../../nbs/api/8_papers/6_boolean/01_world.ipynb #8dde99d6
 class World:
     """What is seen for each value of the latents: a table (2**d, m) of 1 and -1, with no two rows alike."""
 
@@ -89,13 +89,13 @@ class World:
     def __repr__(self) -> str:
         return f"World({self.latents.shape[1]} latents, seen as {self.observations.shape[1]} bits)"
 
-
+# %% ../../nbs/api/8_papers/6_boolean/01_world.ipynb #b82df970
 def chain_world(bits: int) -> World:
     """The first latent is seen, and then only the product of each latent with the one before."""
     z = cube(bits)
     return World(np.column_stack([z[:, 0], z[:, 1:] * z[:, :-1]]))
 
-
+# %% ../../nbs/api/8_papers/6_boolean/01_world.ipynb #a246f3ec
 def random_world(bits: int, seen: int, seed: int | Generator = 0) -> World:
     """A chain through the latents in a random order, and then random parities of two or three of them."""
     rng, z = np.random.default_rng(seed), cube(bits)

@@ -30,13 +30,13 @@ def questions_table(world: World) -> pd.DataFrame:
         rows += [(task.name, line, *world.latent[city]) for city in best]
     return pd.DataFrame(rows, columns=["task", "line", "x", "y"])
 
-# %% ../../nbs/api/8_papers/1_cities/04_setting.ipynb #b47648dc
+# %% ../../nbs/api/8_papers/1_cities/04_setting.ipynb #748eb42e
 def _as_published(steps: list[Step]) -> bool:
     taught = {name for step in steps if step.needs for name in step.job.names}
     asked = {name for step in steps for name in step.job.names}
     return steps[0].job.has_command and asked == set(TASKS) and taught in (set(), asked)
 
-
+# %% ../../nbs/api/8_papers/1_cities/04_setting.ipynb #01e23f70
 def _cities(steps: list[Step]) -> pd.DataFrame:
     """The first model's world, with an Atlantis of the study's size."""
     if not _as_published(steps):

@@ -35,7 +35,7 @@ class Recurrent(nn.Module):
             states.append(self.update(states[-1], drive))
         return torch.stack(states[1:], 1)
 
-# %% ../../nbs/api/8_papers/5_evidence/03_networks.ipynb #f1318e19
+# %% ../../nbs/api/8_papers/5_evidence/03_networks.ipynb #46afd54e
 class _Lstm(nn.Module):
     def __init__(self, config: Config, channels: int) -> None:
         super().__init__()
@@ -55,7 +55,7 @@ class _Transformer(nn.Module):
     def forward(self, inputs: Tensor, tap: Tap) -> Tensor:
         return self.norm(self.block(self.drop(self.inward(inputs)), tap))
 
-
+# %% ../../nbs/api/8_papers/5_evidence/03_networks.ipynb #e7dce4d3
 class Network(Tapped):
     """The network that `config.network` names, and its readout."""
 

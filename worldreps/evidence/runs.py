@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['EvidenceJob', 'EvidenceRun', 'train']
 
-# %% ../../nbs/api/8_papers/5_evidence/04_runs.ipynb #d2d40451
+# %% ../../nbs/api/8_papers/5_evidence/04_runs.ipynb #bd7cc3fd
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
 from itertools import chain, count, cycle, islice
 from pathlib import Path
 from typing import Any
@@ -89,14 +88,14 @@ class EvidenceJob(BaseJob):
     def open(cls, folder: str | Path) -> Any:
         return EvidenceRun(folder)
 
-# %% ../../nbs/api/8_papers/5_evidence/04_runs.ipynb #60c5d5a0
+# %% ../../nbs/api/8_papers/5_evidence/04_runs.ipynb #aea7549b
 class EvidenceRun(JobRun):
     """A network trained on evidence, and its `world`, read from their folder."""
 
     def __init__(self, folder: str | Path) -> None:
         super().__init__(folder, EvidenceJob)
 
-    @cached_property
+    @property
     def world(self) -> World:
         """Its encoder and its boundaries."""
         return super().model()["world"]
@@ -123,7 +122,7 @@ class EvidenceRun(JobRun):
     def __repr__(self) -> str:
         return f"EvidenceRun({self.folder.name})\n  accuracy {self.metrics['accuracy']:.3f}"
 
-
+# %% ../../nbs/api/8_papers/5_evidence/04_runs.ipynb #167b007c
 def train(
     preset: str = "laptop",
     seed: int = 0,

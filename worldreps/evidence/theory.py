@@ -15,7 +15,7 @@ from scipy.special import log_expit, log_ndtr, ndtri_exp
 from ..analysis import as_array
 from ..errors import InputError
 
-# %% ../../nbs/api/8_papers/5_evidence/00_theory.ipynb #455786d7
+# %% ../../nbs/api/8_papers/5_evidence/00_theory.ipynb #3b82822c
 def _checked(normals: ArrayLike, offsets: ArrayLike, sigma: float, steps: int) -> np.ndarray:
     planes = as_array(normals, np.float64)
     if planes.ndim != 2 or not planes.size or not np.allclose(np.linalg.norm(planes, axis=1), 1):
@@ -36,13 +36,13 @@ def ideal_observer(evidence: ArrayLike, normals: ArrayLike, sigma: float, offset
     z = (samples.mean(-2) @ planes.T - as_array(offsets)) * np.sqrt(steps) / sigma
     return log_ndtr(z) - log_ndtr(-z)
 
-
+# %% ../../nbs/api/8_papers/5_evidence/00_theory.ipynb #191b2cc2
 def even_normals(count: int) -> np.ndarray:
     """The normals of lines through the origin of a plane, at evenly spaced angles. Each points up."""
     angles = (np.arange(count) + 0.5) * np.pi / count
     return np.column_stack([-np.sin(angles), np.cos(angles)]) * np.sign(np.cos(angles))[:, None]
 
-# %% ../../nbs/api/8_papers/5_evidence/00_theory.ipynb #373bbdb8
+# %% ../../nbs/api/8_papers/5_evidence/00_theory.ipynb #d8440ba9
 class Located(NamedTuple):
     """What some answers reveal."""
 
@@ -60,7 +60,7 @@ def span_of(normals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     directions, rank = np.linalg.svd(normals).Vh, np.linalg.matrix_rank(normals)
     return directions[:rank], directions[rank:]
 
-
+# %% ../../nbs/api/8_papers/5_evidence/00_theory.ipynb #cdd13fcf
 def trilaterate(
     log_odds: ArrayLike, normals: ArrayLike, sigma: float, steps: int, offsets: ArrayLike = 0.0, partial: bool = False
 ) -> Located:

@@ -17,7 +17,7 @@ from pydantic import Field
 from ..symbolic.config import Config
 from ..symbolic.questions import Example, Numbers
 
-# %% ../../nbs/api/8_papers/4_integers/00_tasks.ipynb #cb135b1f
+# %% ../../nbs/api/8_papers/4_integers/00_tasks.ipynb #edf71dca
 class IntegerConfig(Config):
     """The settings that only integers have."""
 
@@ -41,7 +41,7 @@ class Numerals(Random):
             pass
         return numbers
 
-
+# %% ../../nbs/api/8_papers/4_integers/00_tasks.ipynb #306ce86f
 Stratum = Callable[[Numerals], Numbers]
 
 
@@ -60,7 +60,7 @@ class IntegerTask:
             answer, cut = self.rule(*operands), len(operands) if self.listed else 1
             yield operands[:cut], operands[cut:], tuple(answer) if isinstance(answer, list) else (int(answer),)
 
-# %% ../../nbs/api/8_papers/4_integers/00_tasks.ipynb #1cb8bf62
+# %% ../../nbs/api/8_papers/4_integers/00_tasks.ipynb #0779e7e7
 def _where(count: int, wanted: Callable[..., object] = lambda *numbers: True) -> Stratum:
     return lambda source: source.several(count, wanted)
 
@@ -78,7 +78,7 @@ def _difference(borrow: bool) -> Stratum:
 
     return stratum
 
-
+# %% ../../nbs/api/8_papers/4_integers/00_tasks.ipynb #8a6b7c0a
 def _quotient(exact: bool) -> Stratum:
     def stratum(source: Numerals) -> Numbers:
         while True:
@@ -90,7 +90,7 @@ def _quotient(exact: bool) -> Stratum:
 
     return stratum
 
-
+# %% ../../nbs/api/8_papers/4_integers/00_tasks.ipynb #90d1bc4c
 def _occurrences(times: int) -> Stratum:
     """A number, and a digit that it has no times, once, or at least twice."""
 

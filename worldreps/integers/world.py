@@ -37,7 +37,7 @@ PROPERTIES: dict[str, Callable[[int], int]] = {
     "divisors": lambda a: int(divisor_count(a)),
 }
 
-# %% ../../nbs/api/8_papers/4_integers/01_world.ipynb #d1f1dec9
+# %% ../../nbs/api/8_papers/4_integers/01_world.ipynb #c267fd67
 _PAPER: dict[str, Any] = dict(steps=20_000, batch=64, warmup=1000)
 _LAPTOP: dict[str, Any] = _PAPER | dict(longest=4, longest_test=6, hold_out=4, longest_list=4, largest_factorial=12)
 _LAPTOP |= dict(context=56, test_rows=250, checkpoints=4)
@@ -46,15 +46,15 @@ _LAPTOP |= dict(steps=6000, optimizer="soap", lr=3e-3, beta2=0.99, warmup=50, we
 _SMOKE: dict[str, Any] = _LAPTOP | dict(layers=1, width=16, mlp=16, steps=10, batch=16, warmup=2)
 _SMOKE |= dict(longest=3, longest_test=5, base=10, markers=False, context=40, lr=5e-3, weight_decay=0.1)
 _SMOKE |= dict(test_rows=10, probe_rows=100, checkpoints=1, device="cpu")
-_LESSON: dict[str, Any] = dict(steps=500, batch=4, warmup=20, checkpoints=10, validation=100, test_rows=1000)
-_REPEATED: dict[str, Any] = _LESSON | dict(steps=200, checkpoints=4, repeats=3, test_rows=500)
-_BRIEF: dict[str, Any] = _LESSON | dict(
+_FEW_SHOT: dict[str, Any] = dict(steps=500, batch=4, warmup=20, checkpoints=10, validation=100, test_rows=1000)
+_REPEATED: dict[str, Any] = _FEW_SHOT | dict(steps=200, checkpoints=4, repeats=3, test_rows=500)
+_BRIEF: dict[str, Any] = _FEW_SHOT | dict(
     steps=3, warmup=1, checkpoints=2, validation=5, repeats=2, test_rows=20, device="cpu"
 )
 
 _PRESETS = {
     "laptop": (IntegerConfig(**_LAPTOP), FewShot(**_REPEATED, lr=1e-4, second_lr=1e-3)),
-    "paper": (IntegerConfig(**_PAPER), FewShot(**_LESSON, lr=1e-4, second_lr=1e-5)),
+    "paper": (IntegerConfig(**_PAPER), FewShot(**_FEW_SHOT, lr=1e-4, second_lr=1e-5)),
     "smoke": (IntegerConfig(**_SMOKE), FewShot(**_BRIEF, lr=1e-3)),
 }
 

@@ -16,7 +16,7 @@ from .statistics import FAMILIES, STATISTICS, statistic
 from ..symbolic.config import Config, FewShot
 from ..symbolic.questions import Example, Numbers, SymbolicWorld
 
-# %% ../../nbs/api/8_papers/3_permutations/01_world.ipynb #77a15114
+# %% ../../nbs/api/8_papers/3_permutations/01_world.ipynb #af54e65c
 _PAPER: dict[str, Any] = dict(shortest=2, longest=30, longest_test=40, steps=20_000, batch=64, warmup=1000)
 _LAPTOP: dict[str, Any] = _PAPER | dict(shortest=6, longest=10, longest_test=14)
 _LAPTOP |= dict(base=20, markers=False, commas=False, context=20)
@@ -24,12 +24,12 @@ _LAPTOP |= dict(layers=2, width=64, heads=4, mlp=128, dropout=0, init_sd=0.1, te
 _LAPTOP |= dict(steps=4800, batch=96, optimizer="soap", lr=5e-3, beta2=0.99, warmup=50, weight_decay=0.1)
 _SMOKE: dict[str, Any] = _LAPTOP | dict(longest=7, longest_test=9, layers=1, width=16, mlp=16)
 _SMOKE |= dict(steps=10, batch=16, warmup=2, test_rows=10, probe_rows=100, checkpoints=1, device="cpu")
-_LESSON: dict[str, Any] = dict(steps=200, batch=4, warmup=20, checkpoints=1)
-_BRIEF: dict[str, Any] = _LESSON | dict(steps=3, warmup=1, test_rows=20, device="cpu")
+_FEW_SHOT: dict[str, Any] = dict(steps=200, batch=4, warmup=20, checkpoints=1)
+_BRIEF: dict[str, Any] = _FEW_SHOT | dict(steps=3, warmup=1, test_rows=20, device="cpu")
 
 _PRESETS = {
-    "laptop": (Config(**_LAPTOP), FewShot(**_LESSON, lr=1e-5, second_lr=3e-4, third_lr=3e-3)),
-    "paper": (Config(**_PAPER), FewShot(**_LESSON, lr=1e-5, second_lr=3e-4)),
+    "laptop": (Config(**_LAPTOP), FewShot(**_FEW_SHOT, lr=1e-5, second_lr=3e-4, third_lr=3e-3)),
+    "paper": (Config(**_PAPER), FewShot(**_FEW_SHOT, lr=1e-5, second_lr=3e-4)),
     "smoke": (Config(**_SMOKE), FewShot(**_BRIEF, lr=1e-4)),
 }
 

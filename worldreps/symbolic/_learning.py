@@ -29,7 +29,7 @@ from ..training._fast import agrees
 from ..training._loss import Batch
 from ..training._optimizers import cosine
 
-# %% ../../nbs/api/8_papers/2_symbolic/04_learning.ipynb #c0843724
+# %% ../../nbs/api/8_papers/2_symbolic/04_learning.ipynb #6cbad8b2
 def _by_length(tokens: Tensor) -> list[tuple[Tensor, int]]:
     """One or two groups of rows, each with the length of its longest."""
     lengths, order = (tokens != 0).sum(1).sort(stable=True)
@@ -39,7 +39,7 @@ def _by_length(tokens: Tensor) -> list[tuple[Tensor, int]]:
         return [(order, longest)]
     return [(order[:cut], int(lengths[cut - 1])), (order[cut:], longest)]
 
-
+# %% ../../nbs/api/8_papers/2_symbolic/04_learning.ipynb #597e6e7b
 def _scored(model: Network, batch: Batch) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
     """For the tokens that count: their rows, logits, true values and weights."""
     for rows, length in _by_length(batch[0]):
@@ -57,7 +57,7 @@ def to_batch(text: Text, questions: Sequence[Question], device: torch.device) ->
     tokens, weights = text.encode(questions)
     return Batch(torch.as_tensor(tokens, device=device), torch.as_tensor(weights, device=device))
 
-
+# %% ../../nbs/api/8_papers/2_symbolic/04_learning.ipynb #62b56167
 @torch.no_grad()
 def accuracy(model: Network, batch: Batch) -> float:
     """The share of the questions that greedy decoding answers exactly."""

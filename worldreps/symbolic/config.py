@@ -12,7 +12,7 @@ from pydantic import Field, model_validator
 
 from ..config import BaseRecipe, check_heads
 
-# %% ../../nbs/api/8_papers/2_symbolic/00_config.ipynb #b4abe34a
+# %% ../../nbs/api/8_papers/2_symbolic/00_config.ipynb #3aea1731
 class Config(BaseRecipe):
     """Everything about a model of a symbolic world but its tasks and its seed."""
 
@@ -46,7 +46,7 @@ class Config(BaseRecipe):
             )
         return self
 
-
+# %% ../../nbs/api/8_papers/2_symbolic/00_config.ipynb #7afdcda1
 class FewShot(BaseRecipe):
     """How a model is taught a new task from a few examples."""
 

@@ -20,7 +20,7 @@ from ..config import Settings, split_settings, with_changes
 from ..errors import InputError, check_name
 from .config import Config, FewShot
 
-# %% ../../nbs/api/8_papers/2_symbolic/01_questions.ipynb #714ad7d7
+# %% ../../nbs/api/8_papers/2_symbolic/01_questions.ipynb #cec3c0f8
 Numbers = tuple[int, ...]
 Example = tuple[Numbers, Numbers, Numbers]  # an object, the other operands, and the answer
 Task = Callable[[Generator, int, int, Any], Iterable[Example]]  # so many examples of a size, under a configuration
@@ -33,7 +33,7 @@ class Question(NamedTuple):
     operands: Numbers = ()
     answer: Numbers = ()
 
-
+# %% ../../nbs/api/8_papers/2_symbolic/01_questions.ipynb #dfc1f565
 @dataclass(frozen=True, eq=False, repr=False)
 class SymbolicWorld:
     """Objects of several sizes, and what can be asked about them."""
@@ -49,7 +49,7 @@ class SymbolicWorld:
     memorised: tuple[str, ...] = ()  # tasks with too few questions to hold any out, whatever the size
 
     def recipes(self, preset: str, settings: Settings = ()) -> tuple[Config, FewShot]:
-        """A preset's training and its few-shot lessons, with some fields changed."""
+        """A preset's training and its few-shot fine-tuning, with some fields changed."""
         usual = self.presets[check_name(f"preset of {self.name}", preset, self.presets)]
         before, after = split_settings(settings)
         config = with_changes(type(usual[0]), usual[0].model_dump(), before)
@@ -63,7 +63,7 @@ class SymbolicWorld:
     def __repr__(self) -> str:
         return f"SymbolicWorld({self.name}: {', '.join(self.tasks)})"
 
-# %% ../../nbs/api/8_papers/2_symbolic/01_questions.ipynb #6b482ab7
+# %% ../../nbs/api/8_papers/2_symbolic/01_questions.ipynb #ab9271a4
 Split = Literal["train", "test"]
 
 
@@ -72,7 +72,7 @@ def held_out(subject: Numbers, one_in: int) -> bool:
     scrambled = hashlib.blake2b(",".join(map(str, subject)).encode(), digest_size=4).digest()
     return int.from_bytes(scrambled) % one_in == 0
 
-
+# %% ../../nbs/api/8_papers/2_symbolic/01_questions.ipynb #ce1ec02a
 def _of_size(
     world: SymbolicWorld, config: Config, task: str, size: int, count: int, rng: Generator, split: Split
 ) -> list[Question]:
@@ -92,7 +92,7 @@ def sizes_of(world: SymbolicWorld, config: Config, split: Split) -> range:
     """The sizes that training covers, or those of them that have held-out objects."""
     return range(config.shortest if split == "train" else max(config.shortest, world.plentiful), config.longest + 1)
 
-
+# %% ../../nbs/api/8_papers/2_symbolic/01_questions.ipynb #9fdbfcb3
 def draw(
     world: SymbolicWorld,
     config: Config,
@@ -111,7 +111,7 @@ def draw(
     drawn = [q for size, n in zip(sizes, counts) for q in _of_size(world, config, task, int(size), n, rng, split)]
     return [drawn[row] for row in rng.permutation(count)]
 
-# %% ../../nbs/api/8_papers/2_symbolic/01_questions.ipynb #c47400df
+# %% ../../nbs/api/8_papers/2_symbolic/01_questions.ipynb #2c2c4868
 def specimens(world: SymbolicWorld, config: Config) -> list[Numbers]:
     """Distinct held-out objects, from the smallest size to the largest."""
     rng, sizes, found = np.random.default_rng(0), sizes_of(world, config, "test"), []
@@ -121,7 +121,7 @@ def specimens(world: SymbolicWorld, config: Config) -> list[Numbers]:
         found += [subject for subject in distinct if held_out(subject, config.hold_out)][:each]
     return found
 
-
+# %% ../../nbs/api/8_papers/2_symbolic/01_questions.ipynb #7ecaac85
 def majority(world: SymbolicWorld, config: Config, questions: Sequence[Question]) -> float:
     """The accuracy on some questions of giving the commonest answer for each one's task and size."""
     guesses = {}

@@ -153,7 +153,7 @@ class FewShotJob(BaseJob):
     def open(cls, folder: str | Path) -> Any:
         return Stored(folder)
 
-# %% ../../nbs/api/8_papers/2_symbolic/05_runs.ipynb #d0491c73
+# %% ../../nbs/api/8_papers/2_symbolic/05_runs.ipynb #bd1ee804
 def _names(world: SymbolicWorld, tasks: str | Iterable[str]) -> tuple[str, ...]:
     names = tasks.replace(",", " ").split() if isinstance(tasks, str) else tasks
     if not (chosen := {check_name(f"task of {world.name}", name, world.tasks) for name in names}):
@@ -173,11 +173,13 @@ def plan(
     _sample(world, config, names, [config.longest_test])
     return SymbolicJob(preset=preset, seed=check_seed(seed), config=config, world=world, tasks=names, lessons=lessons)
 
-
+# %% ../../nbs/api/8_papers/2_symbolic/05_runs.ipynb #8bec50e4
 def plan_lessons(parent: SymbolicJob, tasks: str | Iterable[str], scratch: bool = False) -> FewShotJob:
     """A job that teaches new tasks, one at a time, to copies of a model; with `scratch`, of the model untrained."""
     if known := set(names := _names(parent.world, tasks)) & set(parent.tasks):
-        raise InputError(f"The model was pretrained on {', '.join(sorted(known))}. A lesson needs a new task.")
+        raise InputError(
+            f"The model was pretrained on {', '.join(sorted(known))}. Few-shot fine-tuning needs a new task."
+        )
     usual: dict[str, Any] = {"preset": parent.preset, "seed": parent.seed, "config": parent.lessons}
     return FewShotJob(**usual, parent=parent, tasks=names, scratch=scratch)
 
@@ -239,7 +241,7 @@ class SymbolicRun(Stored):
         scores = ", ".join(f"{task} {score:.2f}" for task, score in self.metrics["scores"].items())
         return f"SymbolicRun({self.folder.name})\n  {scores}"
 
-# %% ../../nbs/api/8_papers/2_symbolic/05_runs.ipynb #f5cced47
+# %% ../../nbs/api/8_papers/2_symbolic/05_runs.ipynb #0a0d2cf8
 def pretrain(
     job: SymbolicJob, runs: str | Path | None = None, force: bool = False, progress: bool = True
 ) -> SymbolicRun:
@@ -252,5 +254,5 @@ def pretrain(
 def few_shot(job: FewShotJob, runs: str | Path | None = None, force: bool = False) -> pd.DataFrame:
     """A row for each of the job's new tasks, repeats and rates. The parent is trained first if need be."""
     if not job.parent:
-        raise InputError(f"{job.name} has no lessons. Give it to `plan_lessons` first.")
+        raise InputError(f"{job.name} has no new tasks. Give it to `plan_lessons` first.")
     return carry_out(job, runs, force).curves

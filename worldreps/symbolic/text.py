@@ -15,7 +15,7 @@ from ..errors import InputError, check_name
 from .config import Config
 from .questions import Numbers, Question
 
-# %% ../../nbs/api/8_papers/2_symbolic/02_text.ipynb #0f627f77
+# %% ../../nbs/api/8_papers/2_symbolic/02_text.ipynb #4fb64e36
 _MARKS = "PAD", "BOS", "SIZE", "START", "END", "=", "EOS", ",", "[", "]"
 _PAD, _BOS, _SIZE, _START, _END, _EQUALS, _EOS, _COMMA, _OPEN, _CLOSE = range(len(_MARKS))
 
@@ -29,7 +29,7 @@ def _number(value: int, base: int, brackets: bool) -> Numbers:
         digits.append(len(_MARKS) + value % base)
     return (_OPEN, *digits[::-1], _CLOSE) if brackets and len(digits) > 1 else tuple(digits[::-1])
 
-
+# %% ../../nbs/api/8_papers/2_symbolic/02_text.ipynb #5692c159
 class Text:
     """How questions are written. Every task of the world has a token, trained on or not."""
 
