@@ -196,8 +196,8 @@ def test_a_stopped_sweep_ends_its_kernel_on_a_cluster_that_lives_on_and_restarts
         kernels.extend(kernel for worker in workers for kernel in kernels_of(worker))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("distributed.as_completed.__next__", interrupt)
-    with pytest.raises(KeyboardInterrupt):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("distributed.as_completed.__next__", interrupt)
         run_steps(steps, 0, address, force=True)
     assert_they_end(kernels)
     assert run_steps([toy("next")], 0, address) == []
