@@ -48,6 +48,7 @@ website:
           - guide/explorer.ipynb
           - guide/own_world.ipynb
           - guide/any_world.ipynb
+          - guide/relations.ipynb
           - guide/own_task.ipynb
           - guide/own_model.ipynb
           - guide/own_study.ipynb

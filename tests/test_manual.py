@@ -87,6 +87,7 @@ def test_each_command_works_in_small(line, tmp_path, monkeypatch, no_kernel, pat
     cities = real_world(60).cities[["name", "lat", "lon"]]
     cities.to_csv(tmp_path / "cities.csv", index=False)
     cities.to_csv(tmp_path / "orte.csv", index=False, header=["Ort", "Breite", "Länge"])
+    (tmp_path / "triples.csv").write_text("head,relation,tail\n" + "".join(f"p{n},next,p{n + 1}\n" for n in range(60)))
     shutil.copytree(ROOT / "nbs/guide", tmp_path / "nbs/guide")
     _, name, *words = shlex.split(
         re.sub(r" --preset \w+", "", line) if re.match("worldreps (run|sweep)", line) else line

@@ -12,6 +12,8 @@ from worldreps.data import all_facts, all_pairs, draw, held_out
 from worldreps.errors import InputError
 from worldreps.job import plan
 from worldreps.pretraining import ask, pretrain
+from worldreps.report import write_report
+from worldreps.store import list_runs
 from worldreps.task import define_task, get_tasks
 from worldreps.tokens import make_tokenizer
 from worldreps.world import World, as_data, entities, from_data, from_triples, read_triples
@@ -132,3 +134,12 @@ def test_a_mistaken_file_is_refused(text, cause, tmp_path):
 def test_a_file_is_read_in_the_encoding_that_is_named(tmp_path):
     (tmp_path / "facts.csv").write_text("head,relation,tail\nŁódź,in,Polska\n", "cp1250")
     assert read_triples(tmp_path / "facts.csv", encoding="cp1250")["name"].tolist() == ["Polska", "Łódź"]
+
+
+def test_a_file_of_triples_is_trained_reported_and_listed_with_no_map(tmp_path, no_panels):
+    (tmp_path / "facts.csv").write_text("head,relation,tail\n" + "".join(f"p{n},next,p{n + 1}\n" for n in range(60)))
+    run = pretrain(plan("smoke", settings="steps=4", world=tmp_path / "facts.csv"), progress=False)
+    assert run.tasks == ["next"] and run.metrics["probe_r2"] is None and set(run.metrics["recall"]) == {"next"}
+    for _ in range(2):  # the second must know the first's files for its own
+        page = write_report(run, tmp_path / "out").read_text("utf-8")
+    assert "no map to read" in page and "R²" not in page and "next" in repr(run) and len(list_runs()) == 1

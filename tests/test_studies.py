@@ -19,6 +19,7 @@ from worldreps.findings import Findings
 from worldreps.pretraining import pretrain
 from worldreps.store import Run, list_runs
 from worldreps.study import Study, plan_sweep, sweep
+from worldreps.world import from_triples
 
 
 @pytest.fixture
@@ -62,6 +63,13 @@ def test_a_study_whose_design_changed_keeps_nothing_of_the_old_one(in_process, t
     models = sweep(Study("t", ["area"], "steps=2", vary={"width": [8]}), "smoke", 0)
     found = Findings("reports/t/smoke-seeds-0")
     assert models.tasks.tolist() == ["area"] and "transfer" not in found and "notes" in found
+
+
+def test_a_study_of_a_world_with_no_coordinates_has_scores_and_no_pictures_of_a_map(in_process):
+    world = from_triples([(f"p{n}", "next", f"p{n + 1}") for n in range(60)])
+    sweep(Study("t", ["next"], "steps=2", world), "smoke", 0)
+    found = Findings("reports/t/smoke-seeds-0")
+    assert found["scores"].task.tolist() == ["next"] and not list(found.folder.glob("*.png"))
 
 
 @pytest.mark.parametrize(

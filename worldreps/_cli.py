@@ -111,7 +111,7 @@ def _train(job: Any, runs: Path | None, force: bool, **more: str) -> bool:
     say(f"Reusing the finished run {folder.name}.")
     return False
 
-# %% ../nbs/api/9_appendix/17_cli.ipynb #95823750
+# %% ../nbs/api/9_appendix/17_cli.ipynb #9372b072
 @app.command(context_settings=_MORE)
 def run(
     context: typer.Context,
@@ -155,8 +155,11 @@ def run(
         if not _train(job, runs, force, out=str(out)):  # the notebook writes the report itself
             write_report(job.run_in(folder), out)
         metrics = job.run_in(folder).metrics
-        print(f"Held-out probe R² {metrics['probe_r2']:z.3f} (untrained {metrics['probe_r2_untrained']:z.3f})")
-        if metrics["probe_r2"] < 0.5 and preset != "smoke" and len(job.world) > (usual := PRESETS[preset].cities):
+        if (r2 := metrics["probe_r2"]) is None:
+            print("Held-out scores:", ", ".join(f"{task} {score:.3g}" for task, score in metrics["scores"].items()))
+        else:
+            print(f"Held-out probe R² {r2:z.3f} (untrained {metrics['probe_r2_untrained']:z.3f})")
+        if (r2 or 0) < 0.5 and preset != "smoke" and len(job.world) > (usual := PRESETS[preset].cities):
             demo = f", or --preset demo, which gives each {job.world.nouns[0]} a token" * (job.config.text != "city")
             say(f"{preset} was made for {usual:,} cities, and this world has {len(job.world):,}. Try more steps{demo}.")
     print(f"Run:    {folder}\nReport: {out / 'report.html'}")

@@ -36,19 +36,21 @@ def side_by_side(run: Run, panels: Sequence[Panel], height: float, across: int =
     figure.text(0.995, 0.005, caption, ha="right", va="bottom", size="small", color="#666666")
     return figure
 
-# %% ../../nbs/api/6_runs/12_plots.ipynb #d8bf9b74
+# %% ../../nbs/api/6_runs/12_plots.ipynb #e0bd71ee
 def tallness(run: Run) -> float:
     """A map's height as a share of its width, within reason."""
     width, height = np.ptp(flat(run.probed.latent), axis=0)
-    return float(np.clip(height / width + 0.06, 0.3, 1.0))
+    return float(np.clip(height / width + 0.06, 0.3, 1.0)) if width else 0.7
 
-# %% ../../nbs/api/6_runs/12_plots.ipynb #bbb51b3b
+# %% ../../nbs/api/6_runs/12_plots.ipynb #e0efd586
 def _on_the_map(run: Run, places: np.ndarray, title: str, frame: bool, ax: Axes) -> None:
     plot_points(ax, places, run.probed.regions, title, axis_labels(run.world), run.probed.latent)
     ax.axis(frame)
 
 
 def map_panels(run: Run) -> list[Panel]:
+    if not run.world.latent.size:  # a world of relations has no map, so we show what shape it has instead
+        return view_panels(run)
     read = f"Read from the network: held-out R² {run.metrics['probe_r2']:z.3f}"
     shown = [(run.probed.latent, f"The world: {len(run.probed):,} {run.world.nouns[1]}"), (run.decoded(), read)]
     return [partial(_on_the_map, run, places, title, True) for places, title in shown]
@@ -60,12 +62,14 @@ def plot_map(run: Run) -> Figure:
     add_legend(figure, run.probed.regions)
     return figure
 
-# %% ../../nbs/api/6_runs/12_plots.ipynb #9d246c7a
+# %% ../../nbs/api/6_runs/12_plots.ipynb #9324b729
 def _start(run: Run) -> str:
     return "before fine-tuning" if "parent" in run.record else "untrained"
 
 
 def forming_panels(run: Run) -> list[Panel]:
+    if not run.world.latent.size:
+        return []
     read = run.curves.dropna(subset="probe_r2")  # a shipped run cannot be measured again at every checkpoint
     later = len(read) - 9
     shown = np.arange(9) + np.rint(later * np.linspace(0, 1, 9) ** 3).astype(int) if later > 0 else range(len(read))
@@ -80,29 +84,30 @@ def plot_forming(run: Run) -> Figure:
     """The decoded map at up to nine checkpoints, from the untrained network on, and closer together early."""
     return side_by_side(run, forming_panels(run), 0.4 + 4.2 * tallness(run))
 
-# %% ../../nbs/api/6_runs/12_plots.ipynb #a68bb2fa
+# %% ../../nbs/api/6_runs/12_plots.ipynb #b1c9b29e
 def view_panels(run: Run) -> list[Panel]:
     cities, regions = run.representations(), run.probed.regions
-    components, view = pca(cities), probe_view(cities, probe(cities, run.probed.latent))
+    components = pca(cities)
 
     def panel(points: np.ndarray, title: str, x: str, y: str, ax: Axes) -> None:
         plot_points(ax, points, regions, title, (x, y))
         ax.set_aspect("equal" if x == "PC 1" else "auto")  # the side view's axes have different units
 
-    return [
+    panels: list[Panel] = [
         partial(panel, components, "Principal components 1 and 2", "PC 1", "PC 2"),
         partial(panel, components[:, ::2], "Principal components 1 and 3", "PC 1", "PC 3"),
-        partial(
-            panel, view[:, [0, -1]], "The probe's map, from the side", axis_labels(run.world)[0], "PC 1 of what remains"
-        ),
     ]
+    if run.world.latent.size:
+        side, across = probe_view(cities, probe(cities, run.probed.latent))[:, [0, -1]], axis_labels(run.world)[0]
+        panels.append(partial(panel, side, "The probe's map, from the side", across, "PC 1 of what remains"))
+    return panels
 
 
 def plot_views(run: Run) -> Figure:
     """The first principal components, and the probe view from the side."""
     return side_by_side(run, view_panels(run), 3.8)
 
-# %% ../../nbs/api/6_runs/12_plots.ipynb #4d5a85dc
+# %% ../../nbs/api/6_runs/12_plots.ipynb #3cb19807
 def curve_panels(run: Run) -> list[Panel]:
     table = run.curves.assign(seed=0)
 
@@ -126,7 +131,7 @@ def curve_panels(run: Run) -> list[Panel]:
         ax.set_ylabel("accuracy" if task.is_accuracy else error, parse_math=False)
         legend(ax)
 
-    return [loss, r2, *(partial(score, run.task(name)) for name in run.tasks)]
+    return [loss, *[r2] * ("probe_r2" in table), *(partial(score, run.task(name)) for name in run.tasks)]
 
 
 def plot_curves(run: Run) -> Figure:

@@ -36,9 +36,13 @@ def _tasks(steps: list[Step]) -> pd.DataFrame:
 
 ENTITIES, TASKS_ASKED = of_the_plan("cities", _entities), of_the_plan("tasks", _tasks)
 
-# %% ../../nbs/api/7_studies/08_usual.ipynb #c38967be
+# %% ../../nbs/api/7_studies/08_usual.ipynb #f35ae8ef
 def _pretrained(step: Step) -> bool:
     return not step.needs
+
+
+def _has_a_map(step: Step) -> bool:
+    return step.job.world.latent.size > 0
 
 
 def _model(run: Run) -> Rows:
@@ -63,10 +67,10 @@ _OVERVIEW = (
     models.per_model("models", _pretrained, _model),
     models.per_model("scores", _pretrained, models.score_rows),
     Table("cka", _pretrained, _likeness, joint=True),
-    Table("maps", _pretrained, _maps, first_seed=True),
+    Table("maps", lambda step: _pretrained(step) and _has_a_map(step), _maps, first_seed=True),
 )
 
-# %% ../../nbs/api/7_studies/08_usual.ipynb #697d35c9
+# %% ../../nbs/api/7_studies/08_usual.ipynb #99b7f42e
 def _of_one(name: str, rows: Callable, choose: Callable, first_seed: bool = False) -> Table:
     def chosen(steps: list[Step]) -> pd.DataFrame:
         step = choose(steps, key=lambda step: len(step.job.tasks))
@@ -82,18 +86,25 @@ _FOR_FIGURES = (
     _of_one("largest_points", models.points_of, max, first_seed=True),
     replace(models.PAIR_POINTS, wanted=models.models(2)),
     replace(models.CONVERGENCE, wanted=_pretrained),
-    *(models.SINGLE_POINTS, models.SINGLE_CKA, models.PAIR_CKA, finetunes.ISLAND_POINTS, INTERVENTIONS),
+    *(
+        models.SINGLE_POINTS,
+        models.SINGLE_CKA,
+        models.PAIR_CKA,
+        finetunes.PLACEMENT,
+        finetunes.ISLAND_POINTS,
+        INTERVENTIONS,
+    ),
 )
 
-# %% ../../nbs/api/7_studies/08_usual.ipynb #788314ab
-def _unless_varied(table: Table) -> Table:
-    return replace(table, wanted=lambda step: table.wanted(step) and not step.point)
+# %% ../../nbs/api/7_studies/08_usual.ipynb #a40e7e02
+def _if_pictured(table: Table) -> Table:
+    return replace(table, wanted=lambda step: table.wanted(step) and _has_a_map(step) and not step.point)
 
 
-_TAUGHT = *finetunes.USUAL_RECORDS, finetunes.TRANSFER, finetunes.PAIR_TRANSFER, finetunes.PLACEMENT
-TABLES = (*_OVERVIEW, *_TAUGHT, *map(_unless_varied, _FOR_FIGURES), ENTITIES, TASKS_ASKED)
+_TAUGHT = *finetunes.USUAL_RECORDS, finetunes.TRANSFER, finetunes.PAIR_TRANSFER
+TABLES = (*_OVERVIEW, *_TAUGHT, *map(_if_pictured, _FOR_FIGURES), ENTITIES, TASKS_ASKED)
 
-# %% ../../nbs/api/7_studies/08_usual.ipynb #de6d75bf
+# %% ../../nbs/api/7_studies/08_usual.ipynb #ff2b35e4
 def _kinds(found: Findings, table: str, column: str) -> int:
     return found[table][column].nunique() if table in found and len(found[table]) else 0
 
@@ -112,7 +123,7 @@ _NEEDS: dict[str, Callable[[Findings], object]] = {
     ),
     "1_pretraining/05_seven_tasks": _has_a_mix,
     "2_atlantis/02_transfer": lambda found: _kinds(found, "transfer", "task") > 1,
-    "2_atlantis/03_two_tasks": lambda found: _kinds(found, "pair_transfer", "tasks"),
+    "2_atlantis/03_two_tasks": lambda found: _kinds(found, "island_points", "tasks"),
     "2_atlantis/07_steering": lambda found: _kinds(found, "interventions", "layer"),
 }
 FIGURES, PICTURES = tuple(_NEEDS), ("overview", "fig3", "fig4", "fig5", "fig6", "fig7", "fig8", "causal")

@@ -40,7 +40,7 @@ def _refusal(run: Run) -> str:
         return str(error)
     return ""
 
-# %% ../../nbs/api/9_appendix/16_explorer/1_scenes.ipynb #ac9c543c
+# %% ../../nbs/api/9_appendix/16_explorer/1_scenes.ipynb #cfab49a1
 MOST_SHOWN = 20_000  # a larger world is sampled
 
 
@@ -48,6 +48,8 @@ class Subject:
     """A run, and the cities that the explorer shows of it."""
 
     def __init__(self, run: Run) -> None:
+        if not run.world.latent.size:
+            raise InputError(f"The world of {run.folder.name} has no coordinates, so there is no map to explore.")
         self.run, self.steps, self.grown = run, run.curves.step.tolist(), _with_atlantis(run)
         self.kept = sorted(int(path.stem) for path in (run.folder / "weights").glob("*.safetensors")) or self.steps
         self.refusal = _refusal(run)
