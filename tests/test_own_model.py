@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import pytest
@@ -35,8 +36,12 @@ class Gru(nn.Module):
         self.head = nn.Linear(8, vocabulary)
         self.head.weight = self.embedding.weight
 
+    @cached_property
+    def scale(self):
+        return SCALE
+
     def forward(self, tokens):
-        x = SCALE * self.drop(self.embedding(tokens))
+        x = self.scale * self.drop(self.embedding(tokens))
         for layer in self.layers:
             x = layer(x)[0]
         return self.head(x)
@@ -154,7 +159,7 @@ def test_the_command_trains_one_from_a_file_in_a_world_from_a_file_and_records_h
         "        self.a, self.b = nn.Embedding(words, 8), nn.Linear(8, words)\n"
         "    def forward(self, tokens):\n        return self.b(self.a(tokens).cumsum(1))\n"
     )
-    words = "run --preset smoke --tasks angle --world mine.py:places --model mine.py:Sums".split()
+    words = ["run", "--preset", "smoke", "--tasks", "angle", "--world", "mine.py:places", "--model", "mine.py:Sums"]
     out = call(BIN / "worldreps", *words, cwd=tmp_path)
     (folder,) = tmp_path.glob("runs/*-Sums-*")
     assert call(BIN / "worldreps", *Run(folder).record["command"].split()[1:], cwd=tmp_path) == out

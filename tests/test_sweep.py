@@ -61,7 +61,10 @@ def kernels_of(process):
 
 def test_a_failure_stops_only_the_steps_that_need_it(toy, tmp_path):
     parent, bad = (
-        toy("parent", "assert os.environ.keys() & {'GOMP_SPINCOUNT', 'OMP_WAIT_POLICY'}"),
+        toy(
+            "parent",
+            "assert os.environ.keys() & {'GOMP_SPINCOUNT', 'OMP_WAIT_POLICY'} and os.environ['MALLOC_MMAP_THRESHOLD_']",
+        ),
         toy("bad", "1 / 0", cost=2),
     )
     child, orphan = toy("child", needs=(parent,), cost=9), toy("orphan", needs=(bad,))
@@ -180,6 +183,7 @@ def test_a_stopped_sweep_leaves_nothing_training(tmp_path, moment):
     ours = re.compile(r"|Making the tables.*|Drawing .*|.*jobs done.*|Stopped\. To resume.*")
     said = log.read_text().splitlines()
     assert "Traceback" not in log.read_text() and (moment == "SIGKILL" or all(map(ours.fullmatch, said))), said
+    assert sum("To resume" in line for line in said) == (moment != "SIGKILL")
 
 
 @pytest.mark.full

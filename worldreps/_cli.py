@@ -6,11 +6,12 @@
 __all__ = ['app', 'Preset', 'WorldFile', 'Columns', 'Encoding', 'Model', 'Changes', 'Runs', 'run', 'sweep', 'stack', 'draw',
            'world', 'sample', 'show_runs', 'export', 'bench', 'main']
 
-# %% ../nbs/api/9_appendix/17_cli.ipynb #e28b3b06
+# %% ../nbs/api/9_appendix/17_cli.ipynb #0b54050f
 import atexit
 import gc
 import io
 import os
+import signal
 import sys
 import tempfile
 import warnings
@@ -20,9 +21,9 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from .errors import InputError, OutOfTime, RunFailed, check_extra, counted
+from .errors import InputError, OutOfTime, RunFailed, check_extra, counted, uninterrupted
 
-# %% ../nbs/api/9_appendix/17_cli.ipynb #036c794a
+# %% ../nbs/api/9_appendix/17_cli.ipynb #67527b69
 class _Commands(TyperGroup):
     def resolve_command(self, context: Any, words: list[str]) -> Any:
         name, command, rest = super().resolve_command(context, words)
@@ -32,6 +33,17 @@ class _Commands(TyperGroup):
                 commas = ", with commas between its values" * ("," in (option.metavar or ""))
                 raise InputError(f"{option.opts[0]} was given more than once. Give it once{commas}.")
         return name, command, rest
+
+    def invoke(self, context: Any) -> Any:
+        try:
+            return super().invoke(context)
+        except KeyboardInterrupt:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # so that another ends us at once, with no traceback
+            print(
+                f"\nStopped. To resume, repeat the command{' without --force' * ('--force' in sys.argv)}.",
+                file=sys.stderr,
+            )
+            raise
 
 # %% ../nbs/api/9_appendix/17_cli.ipynb #d71585b3
 app = typer.Typer(
@@ -164,7 +176,7 @@ def run(
             say(f"{preset} was made for {usual:,} cities, and this world has {len(job.world):,}. Try more steps{demo}.")
     print(f"Run:    {folder}\nReport: {out / 'report.html'}")
 
-# %% ../nbs/api/9_appendix/17_cli.ipynb #ccbc8ae9
+# %% ../nbs/api/9_appendix/17_cli.ipynb #2e937b53
 @app.command(context_settings=_MORE)
 def sweep(
     context: typer.Context,
@@ -191,7 +203,8 @@ def sweep(
     pdf: Annotated[bool, typer.Option("--pdf", help="Save each figure as a PDF too.")] = False,
 ) -> None:
     """Train a study's models, draw its figures and test its claims."""
-    from worldreps import study as studies
+    with uninterrupted():  # PyTorch may crash if its import is cut short
+        from worldreps import study as studies
 
     settings = _settings(changes, context, "Name one study, and write seeds as --seeds 0,1,2.")
     where: dict[str, Any] = dict(workers=workers, scheduler=scheduler, runs=runs, reports=reports)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ENDED', 'end_series', 'series', 'find_notebook', 'execute']
 
-# %% ../../nbs/api/9_appendix/12_launch.ipynb #cb9e380f
+# %% ../../nbs/api/9_appendix/12_launch.ipynb #ee232658
 import logging
 import os
 import sys
@@ -25,7 +25,6 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 
 from .files import shipped, write_file
-from .._runs.folders import say
 from ..errors import InputError, RunFailed, TrainingDiverged
 
 # %% ../../nbs/api/9_appendix/12_launch.ipynb #9095cd89
@@ -104,13 +103,16 @@ def _kernel(environment: Mapping[str, str], name: str) -> Iterator[_Kernel]:
             _kernels.pop(key, None)
             kernel.end()
 
-# %% ../../nbs/api/9_appendix/12_launch.ipynb #8288d053
+# %% ../../nbs/api/9_appendix/12_launch.ipynb #744e5119
 def _environment() -> dict[str, str]:
     environment = {"WORLDREPS_UNWATCHED": "1"}
     if not os.environ.keys() & {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"}:
         environment["GOMP_SPINCOUNT"] = "1000"
     keeping = {"MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
-    yours = os.environ.keys() & keeping.keys() or "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "")
+    dasks = {("MALLOC_TRIM_THRESHOLD_", "65536")}  # which Dask gives its workers, and is not the user's choice
+    yours = {name for name, _ in os.environ.items() - dasks} & keeping.keys() or "glibc.malloc" in os.environ.get(
+        "GLIBC_TUNABLES", ""
+    )
     return environment if yours else environment | keeping
 
 # %% ../../nbs/api/9_appendix/12_launch.ipynb #efb0d5b9
@@ -126,7 +128,7 @@ def _explained(error: Any, draft: Path, failed: Path) -> Exception:
     cause = error.evalue if error.ename == TrainingDiverged.__name__ else f"{error.ename}: {error.evalue}"
     return RunFailed(f"{cause}\nThe notebook is saved as {failed}")
 
-# %% ../../nbs/api/9_appendix/12_launch.ipynb #9ebb8bfd
+# %% ../../nbs/api/9_appendix/12_launch.ipynb #feef356e
 def execute(
     source: Path,
     parameters: Mapping[str, Any],
@@ -171,7 +173,6 @@ def execute(
             raise _explained(error, draft, failed) from None
         except KeyboardInterrupt:
             logging.getLogger("asyncio").setLevel(logging.CRITICAL)  # or it reports the task that we cut short
-            say(f"\nStopped. {resume}")
             raise
         except DeadKernelError:
             raise RunFailed(f"The kernel was killed, perhaps for want of memory. {resume}") from None

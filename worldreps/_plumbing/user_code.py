@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['find', 'pack', 'unpack', 'snapshot']
 
-# %% ../../nbs/api/9_appendix/06_user_code/2_user_code.ipynb #5a5aeeca
+# %% ../../nbs/api/9_appendix/06_user_code/2_user_code.ipynb #9adefed8
 import hashlib
 import importlib.util
 import inspect
@@ -16,7 +16,7 @@ import pickle
 import re
 import sys
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any, TypeVar
@@ -86,7 +86,7 @@ def find(reference: str, kind: type, what: str) -> Any:
         raise InputError(f"{where} has no {what} called {name!r}: that {instead}. Name a variable that holds one.")
     return found[check_name(f"{what} in {where}", name, found)]
 
-# %% ../../nbs/api/9_appendix/06_user_code/2_user_code.ipynb #69ca0ae2
+# %% ../../nbs/api/9_appendix/06_user_code/2_user_code.ipynb #b581c716
 def _cached(function: Callable, options: dict[str, Any]) -> Callable:
     return lru_cache(**options)(function)
 
@@ -103,6 +103,8 @@ class _Packer(cloudpickle.Pickler):
             return ModuleType, (value.__name__,), held
         if not (isinstance(value, type) or inspect.isroutine(value)) and (name := name_in_library(value)):
             return getattr, (sys.modules[type(value).__module__], name)
+        if isinstance(value, cached_property):  # which holds a lock in Python 3.11
+            return cached_property, (value.func,), {"attrname": value.attrname}
         if isinstance(value, NpzFile):
             return dict, (dict(value),)
         if isinstance(value, type(lru_cache(len))) and is_users(value.__module__):
