@@ -197,6 +197,12 @@ def test_an_unclear_encoding_shows_the_right_reading_and_asks(tmp_path, raw, enc
             assert read_world(written(tmp_path, content), encoding=encoding)["name"][0] == shown
 
 
+def test_a_column_that_the_user_names_settles_an_unclear_encoding(tmp_path):
+    rows = "".join(f"Halt {n};50,9{n};6,9{n}\n" for n in range(60))
+    file = written(tmp_path, f"Haltestellen in Köln\n\nOrt;Breite;Länge\n{rows}Rösrath;50,9;7,2".encode("cp1252"))
+    assert read_world(file, columns="lat=Breite,lon=Länge")["name"][-1] == "Rösrath"
+
+
 def test_big5_is_read_and_a_given_encoding_is_obeyed_or_refused(tmp_path):
     names = ["臺北市", "高雄市", "臺中市", "新竹市", "基隆市"]
     text = "name,lat,lon\n" + "".join(f"{name},2{i}.5,121.5\n" for i, name in enumerate(names))

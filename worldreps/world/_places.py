@@ -311,11 +311,11 @@ def _at(path: Path, sheet: Sheet, number: int) -> Iterator[None]:
         where = [str(path), sheet.name and f"sheet {sheet.name}", number and f"{sheet.unit} {number}"]
         raise InputError(f"{', '.join(part for part in where if part)}: {error}.") from None
 
-# %% ../../nbs/api/9_appendix/05_places.ipynb #d0879770
+# %% ../../nbs/api/9_appendix/05_places.ipynb #9f7a7ea8
 def read_places(path: str | Path, columns: Columns = "", encoding: str = "") -> pd.DataFrame:
     """Every row's name, its lat and lon or else its x, y and any z, and its region if the file has those."""
     path, named = Path(path).expanduser(), parse_columns(columns)
-    sheet, (start, header) = _header(read_sheets(path, encoding), named, path)
+    sheet, (start, header) = _header(read_sheets(path, encoding, named.values()), named, path)
     if not (rows := list(sheet.after(start))):
         raise InputError(f"The world file {path} has a header but no cities. Add a {sheet.unit} for each.")
     check_rows(len(rows), path, spare=0)

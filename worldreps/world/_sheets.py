@@ -84,9 +84,12 @@ def _check_rival(text: str, best: str, other: str, rival: str, path: Path) -> No
                 "(encoding= in Python)."
             )
 
-# %% ../../nbs/api/9_appendix/04_sheets.ipynb #4b1d48b1
-def _decoded(raw: bytes, path: Path, encoding: str = "") -> str:
-    best, *rivals = [encoding] if encoding else _likely_encodings(raw)
+# %% ../../nbs/api/9_appendix/04_sheets.ipynb #b3bbf121
+def _decoded(raw: bytes, path: Path, encoding: str = "", words: Iterable[str] = ()) -> str:
+    likely = [encoding] if encoding else _likely_encodings(raw)
+    for word in (word.casefold() for word in words if len(likely) > 1 and not word.isascii()):
+        likely = [each for each in likely if each and word in raw.decode(each, "replace").casefold()] or likely
+    best, *rivals = likely
     try:
         text = raw.decode(best)
     except (UnicodeError, LookupError) as error:
@@ -248,8 +251,8 @@ def _workbook(raw: bytes, archive: zipfile.ZipFile, path: Path) -> list[Sheet]:
         sheets.append(Sheet(list(islice(after(0), _HEAD)), after, "row", sheet.title))
     return sheets
 
-# %% ../../nbs/api/9_appendix/04_sheets.ipynb #f35683a9
-def _unpacked(raw: bytes, path: Path, encoding: str) -> list[Sheet]:
+# %% ../../nbs/api/9_appendix/04_sheets.ipynb #cfb2fc25
+def _unpacked(raw: bytes, path: Path, encoding: str, words: Iterable[str]) -> list[Sheet]:
     try:
         archive = zipfile.ZipFile(io.BytesIO(raw))
         _check_bytes(sum(member.file_size for member in archive.infolist()), path)
@@ -263,7 +266,7 @@ def _unpacked(raw: bytes, path: Path, encoding: str) -> list[Sheet]:
         raise InputError(f"{path} is a damaged workbook or archive ({error}). Save it again.") from None
     if text is None:
         raise InputError(f"{path} is neither an xlsx workbook nor an archive of one file. Save it as xlsx or CSV.")
-    return _of_text(_decoded(text, path, encoding), path)
+    return _of_text(_decoded(text, path, encoding, words), path)
 
 # %% ../../nbs/api/9_appendix/04_sheets.ipynb #34baf945
 def _of_text(text: str, path: Path) -> list[Sheet]:
@@ -277,8 +280,8 @@ def _of_text(text: str, path: Path) -> list[Sheet]:
         return [_geonames(lines, path)]
     return [_separated(lines, separator, path) for separator in ",;\t|"]
 
-# %% ../../nbs/api/9_appendix/04_sheets.ipynb #5ce0353d
-def read_sheets(path: Path, encoding: str = "") -> list[Sheet]:
+# %% ../../nbs/api/9_appendix/04_sheets.ipynb #01980419
+def read_sheets(path: Path, encoding: str = "", words: Iterable[str] = ()) -> list[Sheet]:
     """Each way in which a file might be a table."""
     try:
         _check_bytes(path.stat().st_size, path)
@@ -288,5 +291,5 @@ def read_sheets(path: Path, encoding: str = "") -> list[Sheet]:
         raise InputError(f"Cannot read the world file {path}: {error.strerror}. Check the path.") from None
     _check_bytes(len(raw), path)  # a pipe has no size beforehand
     if raw.startswith(b"PK\x03\x04"):
-        return _unpacked(raw, path, encoding)
-    return _of_text(_decoded(raw, path, encoding), path)
+        return _unpacked(raw, path, encoding, words)
+    return _of_text(_decoded(raw, path, encoding, words), path)
