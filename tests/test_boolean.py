@@ -231,13 +231,6 @@ ROLES = ["standard", "basis-aware"]
             [9, 1, 6, 1, 1, 9],
             [9, 1, 4, 1, 1, 9],
         ),
-        (
-            "elastic-collision-our-variant",
-            dict(role=2 * ROLES, motion="collision", layer_norm=True, shifted=[False, False, True, True]),
-            "rollout",
-            [1, 1, 2, 1],
-            [2, 1, np.inf, 1e9],
-        ),
     ],
 )
 def test_each_rule_can_hold_and_can_fail(claim, rows, column, holds, fails):

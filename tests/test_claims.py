@@ -122,8 +122,6 @@ SPOILERS = [
     ("scattered-cities-segregate", "scattered_placement", "error == 100", "error", 251),
     ("distance-gradient-opposes", "gradients", "cosine < 0", "cosine", 0.01),
     ("distance-gradient-opposes", "gradients", "cosine > 0", "cosine", 0.29),
-    ("distance-takes-a-shortcut", "mechanisms", "tasks == 'distance'", "stranger", 101),
-    ("distance-takes-a-shortcut", "mechanisms", "tasks == 'angle'", "stranger", 40),
     ("distance-is-learnt-downstream", "mechanisms", "tasks == 'distance'", "transplanted", 40),
     ("hidden-subspace", "placement", "error == 100", "outside", 0.61),
     ("hidden-subspace", "placement", "error == 500", "x", -701),

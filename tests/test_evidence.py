@@ -235,6 +235,10 @@ def test_bad_input_is_refused(call, cause):
 CONTROLS = dict(untrained=0.5, averaged=0.9, chance=0.1, encoding_untrained=0.3, encoding_averaged=0.1)
 
 
+def spoilt(variant):
+    return [0.7 if role == variant else 0.9 for role in VARIANTS]
+
+
 @pytest.mark.parametrize(
     ("claim", "rows", "column", "holds", "fails"),
     [
@@ -243,8 +247,13 @@ CONTROLS = dict(untrained=0.5, averaged=0.9, chance=0.1, encoding_untrained=0.3,
         ("needs-spanning-tasks", dict(role="latents", tasks=[2, 4], latents=4, span=0.9, rest=0.5), "ood", 0.8, 0.6),
         ("noise-helps", dict(role="noise", sigma=[0.1, 0.4]), "ood", [0.6, 0.8], [0.8, 0.8]),
         ("width-matters", dict(role="width", width=[16, 32, 64]), "ood", [0.2, 0.5, 0.9], [0.7, 0.8, 0.9]),
-        ("survives-gumbel-noise", dict(role=list(VARIANTS), ood=0.9, ceiling=0.95), "untrained", 0.5, 0.95),
-        ("survives-gumbel-noise", dict(role=list(VARIANTS), ood=0.75), "ceiling", 0.87, 0.97),
+        ("survives-variants", dict(role=list(VARIANTS), ood=0.9, ceiling=0.95), "untrained", 0.5, 0.95),
+        ("survives-variants", dict(role=list(VARIANTS), ood=0.75), "ceiling", 0.87, 0.97),
+        *(
+            ("survives-variants", dict(role=list(VARIANTS), ceiling=0.95), "ood", spoilt("no encoder"), spoilt(role))
+            for role in VARIANTS
+            if role not in ("usual", "one cued task", "no encoder")
+        ),
         (
             "many-tasks-orthogonalise",
             dict(role="angles", network=2 * ["leaky", "transformer"], tasks=[4, 4, 64, 64]),

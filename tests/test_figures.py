@@ -8,13 +8,17 @@ import sys
 
 import matplotlib
 import nbformat
+import pandas as pd
 import pytest
 from matplotlib.text import Text
 from PIL import Image
 from processes import BIN, ROOT, call, run_cells
 
 from worldreps import findings
+from worldreps._plumbing.text_tables import read_table
+from worldreps.analysis import MEASURES
 from worldreps.panels import legend, page, render, tidy
+from worldreps.prose import NUMBER
 
 FIGURES = sorted(ROOT.glob("nbs/figures/[0-9]*/*.ipynb"))
 every_notebook = pytest.mark.parametrize("path", FIGURES, ids=lambda path: path.stem)
@@ -34,6 +38,42 @@ def test_a_figure_notebook_uses_public_names_and_opens_with_its_pictures(path):
         assert bool(re.search(r"show\(\s*figure", cell.source)) == any(
             "image/png" in output.get("data", ()) for output in cell.outputs
         )
+
+
+@every_notebook
+def test_each_number_in_a_discussion_is_checked_by_the_last_cell_or_is_a_published_value_or_a_rules(path):
+    cells, ledger = nbformat.read(path, 4).cells, read_table(ROOT / "reports/claims.csv")
+    code = "".join(cell.source for cell in code_cells(path))
+    judged = ledger[[f'"{claim}"' in code for claim in ledger.claim]]
+    given = " ".join([cells[1].source, cells[-1].source, *judged.rule, *judged.published.dropna()])
+    for cell in (cell for cell in cells if cell.source.startswith("## What we found")):
+        text = re.sub(r"\]\(.*?\)|seed \d", "", cell.source)
+        assert set(NUMBER.findall(text)) <= set(NUMBER.findall(given))
+
+
+def test_figure_7_of_a_small_study_names_no_atlantis_and_no_correlation_and_shows_a_loss(tmp_path, monkeypatch):
+    folder, drawn = shutil.copytree(ROOT / "reports/geometries/laptop", tmp_path / "results"), []
+    tables = {name: read_table(folder / f"{name}.csv").query("world == 'ring'") for name in ("transfer", "single_cka")}
+    tasks = tables["transfer"].tasks.unique()[:3]
+    for name, other in ("transfer", "task"), ("single_cka", "other_tasks"):
+        rows = tables[name][tables[name].tasks.isin(tasks) & tables[name][other].isin(tasks)]
+        rows.assign(role="usual", unclipped=-0.5).to_csv(folder / f"{name}.csv", index=False)
+    pd.DataFrame({"task": tasks, "accuracy": False}).to_csv(folder / "tasks.csv", index=False)
+    monkeypatch.setattr(findings, "show", lambda figure, name, title, *rest: drawn.extend([figure, title]))
+    run_cells(ROOT / "nbs/figures/2_atlantis/02_transfer.ipynb", {"study": folder})
+    words = " ".join([drawn[1], *(text.get_text() for text in drawn[0].findobj(Text))])
+    assert "similarity" in words and "r = " not in words and "Atlantis" not in words
+    assert drawn[0].axes[1].get_ylim()[0] < -0.5
+
+
+def test_the_controls_figure_has_room_for_svcca(tmp_path, monkeypatch):
+    folder, drawn = shutil.copytree(ROOT / "reports/pretraining/laptop", tmp_path / "results"), []
+    saved = read_table(folder / "convergence.csv").query("measure != 'svcca'")
+    more = pd.concat([saved, saved.query("measure == 'cka'").assign(measure="svcca")])
+    more.to_csv(folder / "convergence.csv", index=False)
+    monkeypatch.setattr(findings, "show", lambda figure, *rest: drawn.extend(ax.get_title() for ax in figure.axes))
+    run_cells(ROOT / "nbs/figures/1_pretraining/07_controls.ipynb", {"study": folder})
+    assert drawn == [*sorted(MEASURES), "unseen regions"]
 
 
 @pytest.mark.full

@@ -52,7 +52,7 @@ def test_every_command_has_only_options_that_exist():
 
 
 def test_the_readmes_findings_are_the_ledgers():
-    """Each row of its table links to a claim, and gives that claim's verdict and both its numbers."""
+    """Each row of its table links to a claim, and gives that claim's verdict, its numbers and whether it was revised."""
     rows = re.findall(
         r'^\| \[.*?\]\(.*? "([\w-]+)/([\w-]+)"\) \|.*?\| (.*?) \| (.*?) \|$', PAGES[ROOT / "README.md"], re.M
     )
@@ -61,7 +61,8 @@ def test_the_readmes_findings_are_the_ledgers():
         claim = Findings(study)["verdicts"].set_index("claim").loc[name]
         true = claim.measured, np.mean([float(word) for word in claim.each_control.split()])
         written = re.findall(r"-?\d+\.?\d*", ours.replace("−", "-").replace(",", ""))
-        assert verdict.strip("*") == claim.verdict and written, name
+        assert verdict.strip("*†") == claim.verdict and written, name
+        assert verdict.endswith("†") == claim.history.startswith("revised") == ("same seeds" in claim.history), name
         assert [float(text) for text in written] == [
             round(x, len(text.partition(".")[2])) for x, text in zip(true, written)
         ], name

@@ -16,10 +16,11 @@ from worldreps._plumbing.launch import find_notebook
 from worldreps._plumbing.text_tables import read_table
 from worldreps._runs.folders import is_complete, is_shipped, start_afresh
 from worldreps._studies.finetune_tables import placement_rows
-from worldreps._studies.pages import publish
+from worldreps._studies.pages import publish, read_papers
 from worldreps._studies.rules import judge
 from worldreps.analysis import probe
 from worldreps.cities._claims import CLAIMS
+from worldreps.config import get_config
 from worldreps.findings import Findings, finished
 from worldreps.finetuning import plan_finetuning
 from worldreps.job import plan
@@ -100,6 +101,25 @@ def test_the_committed_verdicts_and_pages_follow_from_the_committed_tables(tmp_p
     before = contents(reports, "*.md"), (reports / "claims.csv").read_bytes()
     publish(reports)
     assert (contents(reports, "*.md"), (reports / "claims.csv").read_bytes()) == before
+
+
+def test_the_pages_state_each_city_studys_size_as_it_was():
+    for name, text in read_papers()[0].scales.items():
+        found, config = Findings(ROOT / "reports" / name), get_config(name.partition("/")[2])
+        assert f"{dict(zip((4, 6), ('four', 'six')))[config.layers]} blocks of width {config.width}" in text
+        if "cities" in found:
+            new = found["cities"].region == "Atlantis"
+            assert text.startswith(f"{(~new).sum()} cities")
+            assert "island" not in text or f"an island of {new.sum()} " in text
+
+
+def test_every_row_of_the_ledger_is_on_a_papers_page_with_the_same_verdict():
+    shown = set()
+    for section in (section for paper in read_papers() for section in paper.sections):
+        rows = Findings(section.study)["verdicts"].set_index("claim").loc[list(section.sentences)]
+        shown |= set(zip(rows.study, rows.index, rows.preset, rows.verdict))
+    ledger = read_table(ROOT / "reports/claims.csv")
+    assert shown == set(zip(ledger.study, ledger.claim, ledger.preset, ledger.verdict))
 
 
 def test_results_stored_in_format_1_open_and_keep_every_row(tmp_path):

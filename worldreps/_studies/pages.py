@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = ['Section', 'Paper', 'read_papers', 'write_folder_page', 'publish']
 
-# %% ../../nbs/api/7_studies/13_pages.ipynb #6fd4e7cf
+# %% ../../nbs/api/7_studies/13_pages.ipynb #89d4e00c
 import os
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import pandas as pd
 from PIL import Image
 
@@ -22,14 +21,15 @@ from .._runs.folders import say
 from .ledger import update_ledger
 from ..errors import counted
 from ..findings import best_folders, finished, history, read_about, seed_by_seed, stopped, verdict_in_words
+from ..prose import each_seed
 
-# %% ../../nbs/api/7_studies/13_pages.ipynb #27499afe
+# %% ../../nbs/api/7_studies/13_pages.ipynb #00b80891
 class Section(NamedTuple):
     title: str
     study: str
     notebook: str  # in nbs/figures
     figure: str  # the name of its main picture
-    sentences: Mapping[str, str]  # by claim, with {measured} and {control}
+    sentences: Mapping[str, str]  # by claim, with {measured}, {control} and {beside[any other number's name]}
 
 
 class Paper(NamedTuple):
@@ -38,8 +38,8 @@ class Paper(NamedTuple):
     about: str  # its citation, and its question
     scales: Mapping[str, str]  # for each of its studies: how ours compares in size
     sections: Sequence[Section]
-    headlines: Sequence[str]  # the claims that the front page shows
-    figure: str  # and the picture
+    headlines: Mapping[str, Sequence[str]]  # its main findings, each with the claims that the front page shows
+    figures: Sequence[str]  # and the pictures
 
 
 def read_papers() -> list[Paper]:
@@ -82,16 +82,16 @@ def _folder_page(folder: Path, about: Mapping[str, Any]) -> Iterator[str]:
         yield "To turn the representations in three dimensions, open [views.html](views.html) in a browser."
     yield "## Tables\n\n" + ", ".join(f"[{path.stem}]({path.name})" for path in sorted(folder.glob("*.csv")))
 
-# %% ../../nbs/api/7_studies/13_pages.ipynb #afbadd6a
+# %% ../../nbs/api/7_studies/13_pages.ipynb #1ead7a0d
 def _claims(section: Section, folders: Mapping[str, Path]) -> Iterator[tuple[str, pd.Series, str]]:
     """Each of a section's claims that has a verdict: its name, its row, and what we found, as a sentence."""
     rows = read_table(folders[section.study] / "verdicts.csv")
     by_name = {row.claim.split()[0]: row for _, row in rows.iterrows()}
     for name, sentence in section.sentences.items():
         if (row := by_name.get(name)) is not None:
-            control = pd.Series(np.array(str(row.each_control).split(), float)).mean()
-            filled = sentence.format(measured=row.measured, control=control)
-            yield name, row, "We could not measure it." if pd.isna(row.measured) else filled
+            means = each_seed(row).mean()
+            filled = sentence.format(measured=row.measured, control=means.control, beside=means)
+            yield name, row, "We could not measure it." if pd.isna(row.measured) and filled != sentence else filled
 
 
 def _verdict(row: pd.Series) -> str:
@@ -102,6 +102,13 @@ def _verdict(row: pd.Series) -> str:
     return f"**{row.verdict}**" + f": {how}" * (row.verdict != "not tested") + revised
 
 
+def _in_full(row: pd.Series, sentence: str) -> str:
+    theirs = f"Published: {row.published}." if pd.notna(row.published) else "This hypothesis is our own."
+    numbers = "Seed by seed, " + seed_by_seed(row).replace("; ", "\n  - ")
+    details = [f"Verdict: {_verdict(row)}.", *[numbers] * (row.verdict != "not tested"), f"The rule: {row.rule}"]
+    return f"**{row.says}** {theirs} {sentence}\n\n- " + "\n- ".join(filter(None, [*details, history(row)]))
+
+# %% ../../nbs/api/7_studies/13_pages.ipynb #8b4aed7a
 def _scale(paper: Paper, folder: Path, about: Mapping[str, Any]) -> str:
     seeds, size = ", ".join(map(str, about["seeds"])), paper.scales.get(f"{about['study']}/{folder.name}", "")
     return f"preset `{about['preset']}`, seeds {seeds}" + f": {size}" * bool(size)
@@ -113,15 +120,7 @@ def _paper_page(paper: Paper, reports: Path, folders: Mapping[str, Path]) -> Ite
     for section in (section for section in paper.sections if section.study in folders):
         folder, notebook = folders[section.study], reports.parent / f"nbs/figures/{section.notebook}.ipynb"
         yield f"## {section.title}"
-        for _, row, sentence in _claims(section, folders):
-            theirs = f"Published: {row.published}." if pd.notna(row.published) else "This hypothesis is our own."
-            details = [
-                f"Verdict: {_verdict(row)}.",
-                f"Seed by seed, {seed_by_seed(row)}.",
-                f"The rule: {row.rule} {history(row)}",
-            ]
-            details = details[::2] if row.verdict == "not tested" else details
-            yield f"**{row.says}** {theirs} {sentence}\n\n- " + "\n- ".join(details)
+        yield from (_in_full(row, sentence) for _, row, sentence in _claims(section, folders))
         if (picture := folder / f"{section.figure}.png").exists():
             yield _picture(picture, reports)
         told = f" [The notebook]({_link(notebook, reports)}) draws it and discusses it." * notebook.exists()
@@ -135,32 +134,50 @@ def _paper_page(paper: Paper, reports: Path, folders: Mapping[str, Path]) -> Ite
         if study in studies
     )
 
-# %% ../../nbs/api/7_studies/13_pages.ipynb #84c4a60d
+# %% ../../nbs/api/7_studies/13_pages.ipynb #ba2f68ac
 _INTRODUCTION = """# Results
 
 We test the published findings on models that a laptop can train. Each finding has a rule, which is tried on each seed.
-A finding is **reproduced** if its rule holds on every seed, **not reproduced** if it
-fails on most, and otherwise **inconclusive**. One seed is never enough to reproduce one. Hypotheses of our own are
-*supported* or not, in the same way. One that could be tried on no seed is **not tested**. A verdict is
-marked *revised* if its rule or its recipe was changed after a result had been seen, and its paper's page says how.
+A finding is **reproduced** if its rule holds on every seed, **not reproduced** if it fails on most, and otherwise
+**inconclusive**. One seed is never enough to reproduce one. One that could be tried on no seed is **not tested**.
+Hypotheses of our own are *supported* or not, in the same way. We keep those that are still of interest, and most of
+the others had failed.
+
+A verdict is marked *revised* if its rule or its recipe was changed after a result had been seen. Its paper's page says
+what changed, and whether it was then judged on new seeds.
 
 Our models are much smaller than the papers', so "not reproduced" means *not at our scale*. Our numbers here are means
 over seeds. Each paper's page has every seed's, and [claims.csv](claims.csv) has every verdict."""
 
+# %% ../../nbs/api/7_studies/13_pages.ipynb #4ceb0534
+def _figure_link(path: Path, base: Path) -> str:
+    if not path.exists():
+        return ""
+    with Image.open(path) as image:
+        return f"[{image.info.get('Title', path.stem).partition(':')[0]}]({_link(path, base)})"
 
+
+def _headline(sections: Sequence[Section], names: Sequence[str], reports: Path, folders: Mapping[str, Path]) -> str:
+    rows = [
+        {"finding": row.says, "published": row.published if pd.notna(row.published) else "", "ours": sentence}
+        | {"verdict": _verdict(row), "figure": _figure_link(folders[section.study] / f"{section.figure}.png", reports)}
+        for section in sections
+        for name, row, sentence in _claims(section, folders)
+        if name in names
+    ]
+    return markdown(rows) if rows else ""
+
+# %% ../../nbs/api/7_studies/13_pages.ipynb #cd450972
 def _front_page(papers: Sequence[Paper], reports: Path, folders: Mapping[str, Path]) -> Iterator[str]:
     yield _INTRODUCTION
     for paper in papers:
         sections = [section for section in paper.sections if section.study in folders]
-        rows = [
-            {"finding": row.says, "published": row.published, "ours": sentence, "verdict": _verdict(row)}
-            for section in sections
-            for name, row, sentence in _claims(section, folders)
-            if name in paper.headlines
-        ]
-        pictures = [folders[each.study] / f"{each.figure}.png" for each in sections if each.figure == paper.figure]
-        yield from [f"## {paper.title}", paper.about, *([markdown(rows)] if rows else [])]
-        yield from (_picture(path, reports, caption=False) for path in pictures[:1] if path.exists())
+        yield from [f"## {paper.title}", paper.about]
+        for finding, names in paper.headlines.items():
+            if table := _headline(sections, names, reports, folders):
+                yield from [f"### {finding}", table]
+        pictures = [folders[each.study] / f"{each.figure}.png" for each in sections if each.figure in paper.figures]
+        yield from (_picture(path, reports, caption=False) for path in pictures if path.exists())
         yield f"[All its findings and figures]({paper.page}.md)"
     if (reports / "diversity.png").exists():
         yield from ["## All the worlds together", _picture(reports / "diversity.png", reports)]

@@ -22,7 +22,7 @@ from .polynomial import CURVES, POLYNOMIAL
 from ..config import Settings, parse_settings
 from ..errors import InputError, check_name
 
-# %% ../../nbs/api/8_papers/6_boolean/07_tables.ipynb #7aab678d
+# %% ../../nbs/api/8_papers/6_boolean/07_tables.ipynb #725da2df
 STANDARD, AWARE, UNIFORM = "standard", "basis-aware", "uniform tasks"
 _UNITS = {
     STANDARD: {"identity": 0, "square": 0},
@@ -40,7 +40,7 @@ def _own(experiment: type[BaseJob], settings: Settings) -> dict[str, Any]:
     given = {check_name("field", name, known): value for name, value in parse_settings(settings).items()}
     return {name: value for name, value in given.items() if name in fields[experiment.kind]}
 
-
+# %% ../../nbs/api/8_papers/6_boolean/07_tables.ipynb #b7190964
 def jobs(study: Study, seed: int) -> Iterator[tuple[str, BaseJob]]:
     """One seed of the study."""
     if chosen := sorted(

@@ -18,17 +18,23 @@ from . import measures
 from ._why_tables import GRADIENTS, MECHANISMS
 from ..findings import Findings
 
-# %% ../../nbs/api/8_papers/1_cities/08_atlantis_claims.ipynb #f7b845b4
+# %% ../../nbs/api/8_papers/1_cities/08_atlantis_claims.ipynb #cd8091e2
 CLAIMS = Rulebook()
 WHY = (
     "scattered-cities-segregate",
     "distance-gradient-opposes",
-    "distance-takes-a-shortcut",
     "distance-is-learnt-downstream",
 )
 OF_THE_RECIPE = "large-batch-hurts", "elicitation-helps"
 
 
+def _second_try(first_verdict: str, what: str = "") -> str:
+    return (
+        f"it was {first_verdict} at `laptop`; the more precise `faithful` parents{what} came afterwards, with a "
+        "fine-tuning recipe tuned on the parent of seed 0, and it was judged on the same seeds, with new islands"
+    )
+
+# %% ../../nbs/api/8_papers/1_cities/08_atlantis_claims.ipynb #f6744ed3
 def _untaught(found: Findings, seed: int) -> pd.DataFrame:
     return found.of(atlantis.TRANSFER, seed).query("not taught")
 
@@ -39,36 +45,38 @@ def _every_island(found: Findings, seed: int, further: Table, *usual: Table) -> 
     return pd.concat([found.of(table, seed) for table in parts], ignore_index=True)
 
 
-def _correlation(a: pd.Series, b: pd.Series) -> float:
-    both = pd.concat([a, b], axis=1).dropna()
-    return float(both.corr().iloc[0, 1]) if len(both) > 2 else np.nan
-
-
 def depends_on_task(transfer: pd.DataFrame) -> Trial:
     """Whether distance carries the new cities far less than angle and perimeter do."""
     gives = transfer.query("not taught").groupby("tasks").improvement.mean().reindex(["distance", "angle", "perimeter"])
     distance, others = gives["distance"], gives[1:].min(skipna=False)
     return Trial(distance, others, None if np.isnan(distance + others) else distance <= others - 0.2)
 
-
+# %% ../../nbs/api/8_papers/1_cities/08_atlantis_claims.ipynb #0bd6fe43
 @CLAIMS.add(
     "transfer-depends-on-task",
     says="Distance carries Atlantis to other tasks far less than angle or perimeter.",
     rule="Over a seed's islands, transfer from distance is at least 0.2 below that from angle, and that from "
     "perimeter.",
     published="0.09 from distance, 0.79 from angle and 0.64 from perimeter",
+    revised=_second_try("inconclusive", ", and the mean over three islands,"),
     measured="transfer from distance",
     control="the lesser of angle's and perimeter's",
 )
 def _depends_on_task(found: Findings, seed: int) -> Trial:
     return depends_on_task(_every_island(found, seed, atlantis.ISLAND_TRANSFER, atlantis.TRANSFER))
 
-# %% ../../nbs/api/8_papers/1_cities/08_atlantis_claims.ipynb #15902e58
+# %% ../../nbs/api/8_papers/1_cities/08_atlantis_claims.ipynb #160d9679
+def _correlation(a: pd.Series, b: pd.Series) -> float:
+    both = pd.concat([a, b], axis=1).dropna()
+    return float(both.corr().iloc[0, 1]) if len(both) > 2 else np.nan
+
+
 @CLAIMS.add(
     "cka-predicts-transfer",
     says="Transfer rises with single-task CKA.",
     rule="Over the 30 ordered pairs of tasks without crossing, improvement and CKA correlate by at least 0.3.",
     published="r 0.44, and 0.06 without distance",
+    revised=_second_try("not reproduced"),
     measured="correlation",
     control="without distance",
 )
@@ -78,13 +86,14 @@ def _cka_predicts(found: Findings, seed: int) -> Trial:
     r, without = (_correlation(rows.cka, rows.improvement) for rows in (cells, rest))
     return Trial(r, without, None if np.isnan(r) else r >= 0.3)
 
-
+# %% ../../nbs/api/8_papers/1_cities/08_atlantis_claims.ipynb #5c9d2eb1
 @CLAIMS.add(
     "givers-do-not-receive",
     says="Tasks that carry Atlantis to others gain least from others.",
     rule="Over the seven tasks, the transfer that each gives and the mean improvement that it gets from the other six "
     "correlate by -0.3 or less.",
     published="a noisy trend",
+    revised=_second_try("not reproduced"),
     measured="correlation",
     control="without distance",
 )
@@ -93,7 +102,7 @@ def _givers(found: Findings, seed: int) -> Trial:
     r = _correlation(gives, gets)
     return Trial(r, _correlation(gives.drop("distance", errors="ignore"), gets), None if np.isnan(r) else r <= -0.3)
 
-# %% ../../nbs/api/8_papers/1_cities/08_atlantis_claims.ipynb #6d13adde
+# %% ../../nbs/api/8_papers/1_cities/08_atlantis_claims.ipynb #57fe2e28
 def _by_distance(table: pd.DataFrame, column: str) -> tuple[float, float]:
     pairs = table[measures.is_pair(table)].groupby("tasks", as_index=False)[column].mean()
     return pairs[column][measures.has_distance(pairs)].mean(), pairs[column][~measures.has_distance(pairs)].mean()
@@ -111,13 +120,14 @@ def harm(transfer: pd.DataFrame) -> Trial:
     rule="Over the seven tasks asked and a seed's islands, the mean deviation is -0.05 or less for pairs with "
     "distance, and at least 0 for the others.",
     published="-0.185 with distance and +0.077 without",
+    revised=_second_try("not reproduced", ", and the mean over three islands,"),
     measured="deviation with distance",
     control="without",
 )
 def _harms(found: Findings, seed: int) -> Trial:
     return harm(_every_island(found, seed, atlantis.ISLAND_TRANSFER, atlantis.TRANSFER, atlantis.PAIR_TRANSFER))
 
-# %% ../../nbs/api/8_papers/1_cities/08_atlantis_claims.ipynb #71098f7f
+# %% ../../nbs/api/8_papers/1_cities/08_atlantis_claims.ipynb #9973e5b1
 def segregation(placement: pd.DataFrame) -> Trial:
     """Whether pairs with distance misplace Atlantis far more than the others."""
     distance, others = _by_distance(placement, "error")
@@ -130,19 +140,21 @@ def segregation(placement: pd.DataFrame) -> Trial:
     rule="Over a seed's islands, the probe's mean error on Atlantis is at least twice as large for pairs with distance "
     "as for the others.",
     published="508 with distance and 108 without",
+    revised=_second_try("not reproduced", ", and the mean over three islands,"),
     measured="error with distance",
     control="without",
 )
 def _segregates(found: Findings, seed: int) -> Trial:
     return segregation(_every_island(found, seed, atlantis.ISLAND_PLACEMENT, atlantis.PLACEMENT))
 
-
+# %% ../../nbs/api/8_papers/1_cities/08_atlantis_claims.ipynb #6dc3b7e8
 @CLAIMS.add(
     "hidden-subspace",
     says="Taught with distance, Atlantis lies outside the real cities' subspace, and decodes near the origin.",
     rule="For pairs with distance, the share of Atlantis outside the subspace is at least 1.5 times that for the "
     "others, and its mean decoded place is nearer to the origin than to its true place.",
     published="seen in pictures",
+    revised=_second_try("not reproduced", ", and the mean over three islands,"),
     measured="share outside with distance",
     control="without",
 )
@@ -155,7 +167,7 @@ def _hidden(found: Findings, seed: int) -> Trial:
     holds = distance >= 1.5 * others and from_origin < from_truth
     return Trial(distance, others, None if np.isnan(distance + others) else holds, beside)
 
-# %% ../../nbs/api/8_papers/1_cities/08_atlantis_claims.ipynb #5d0676e0
+# %% ../../nbs/api/8_papers/1_cities/08_atlantis_claims.ipynb #2b115e8e
 @CLAIMS.add(
     "scattered-cities-segregate",
     says="Pairs with distance misplace new cities even when they are scattered over the globe.",
@@ -168,7 +180,7 @@ def _hidden(found: Findings, seed: int) -> Trial:
 def _scattered(found: Findings, seed: int) -> Trial:
     return segregation(found.of(atlantis.SCATTERED_PLACEMENT, seed))
 
-
+# %% ../../nbs/api/8_papers/1_cities/08_atlantis_claims.ipynb #8f101d8a
 @CLAIMS.add(
     "distance-gradient-opposes",
     says="At a new city, the gradients of six tasks agree, and that of distance opposes them.",
@@ -185,41 +197,22 @@ def _opposes(found: Findings, seed: int) -> Trial:
     distance, others = rows.cosine[with_distance].mean(), rows.cosine[~with_distance].mean()
     return Trial(distance, others, distance < 0 and others >= 0.3)
 
-# %% ../../nbs/api/8_papers/1_cities/08_atlantis_claims.ipynb #5386e162
-def _shares(found: Findings, seed: int, column: str) -> pd.Series:
-    return measures.with_shares(found.of(MECHANISMS, seed)).groupby("tasks")[column].mean()
-
-
-@CLAIMS.add(
-    "distance-takes-a-shortcut",
-    says="Taught distance, the model treats any unknown ID as Atlantis.",
-    rule="Over a seed's islands, IDs that were never taught get at least half of distance's gain, and a share at least "
-    "0.2 greater than they get of angle's or perimeter's.",
-    published="",
-    measured="strangers' share of distance's gain",
-    control="the greater of angle's and perimeter's",
-)
-def _shortcut(found: Findings, seed: int) -> Trial:
-    shares = _shares(found, seed, "shortcut")
-    distance, others = shares["distance"], shares[["angle", "perimeter"]].max(skipna=False)
-    return Trial(distance, others, None if np.isnan(distance + others) else distance >= max(0.5, others + 0.2))
-
-
+# %% ../../nbs/api/8_papers/1_cities/08_atlantis_claims.ipynb #25fba674
 @CLAIMS.add(
     "distance-is-learnt-downstream",
     says="Angle and perimeter move the new city itself, and distance changes the blocks that read it.",
     rule="Over a seed's islands, transplanting the new city's representation at the middle layer gives the parent a "
     "share of distance's gain that is at least 0.2 below its share of angle's, and of perimeter's.",
-    published="",
     measured="share of distance's gain that is transplanted",
     control="the lesser of angle's and perimeter's",
 )
 def _downstream(found: Findings, seed: int) -> Trial:
-    shares = _shares(found, seed, "in_city")
-    distance, others = shares["distance"], shares[["angle", "perimeter"]].min(skipna=False)
-    return Trial(distance, others, None if np.isnan(distance + others) else distance <= others - 0.2)
+    shares = measures.with_shares(found.of(MECHANISMS, seed)).groupby("tasks")[["in_city", "shortcut"]].mean()
+    distance, others = shares.in_city["distance"], shares.in_city[["angle", "perimeter"]].min(skipna=False)
+    beside = {"share of distance's gain that untaught IDs get": shares.shortcut["distance"]}
+    return Trial(distance, others, None if np.isnan(distance + others) else distance <= others - 0.2, beside)
 
-# %% ../../nbs/api/8_papers/1_cities/08_atlantis_claims.ipynb #c13585e3
+# %% ../../nbs/api/8_papers/1_cities/08_atlantis_claims.ipynb #af2b6024
 def _beside_usual(found: Findings, seed: int, role: str) -> tuple[pd.DataFrame, pd.DataFrame]:
     variants, usual = found.of(atlantis.RECIPE_TRANSFER, seed), found.of(atlantis.TRANSFER, seed)
     return variants[variants.role == role], usual[usual.tasks.isin(variants.tasks)]
@@ -240,7 +233,7 @@ def _large_batch(found: Findings, seed: int) -> Trial:
     worse = measures.forgetting(large).median() / measures.forgetting(usual).median()
     return Trial(ours, theirs, ours <= theirs - 0.05 and worse > 1, {"forgetting, as a multiple of the usual": worse})
 
-
+# %% ../../nbs/api/8_papers/1_cities/08_atlantis_claims.ipynb #2439e164
 @CLAIMS.add(
     "elicitation-helps",
     says="A few examples of each task raise transfer.",
@@ -254,13 +247,14 @@ def _elicitation(found: Findings, seed: int) -> Trial:
     without, usual = (rows.query("not taught").improvement.mean() for rows in both)
     return Trial(usual, without, usual >= without + 0.05)
 
-# %% ../../nbs/api/8_papers/1_cities/08_atlantis_claims.ipynb #aec61b00
+# %% ../../nbs/api/8_papers/1_cities/08_atlantis_claims.ipynb #6dde91c6
 @CLAIMS.add(
     "map-is-causal",
     says="Move a city on the model's map, and the answers to all seven tasks move as if the city had.",
     rule="At the layer where steering does best, and on every task: patching removes at least half of the error "
     "against the moved city's answers, and steering at least a quarter, and at least 0.2 more than either control.",
-    published="",
+    revised="it was not supported at `laptop`, and was judged again on the more precise `faithful` parents, which "
+    "were designed afterwards, on the same seeds",
     measured="mean share removed by steering",
     control="the larger control's",
 )

@@ -15,19 +15,27 @@ from .._studies.model_tables import ANGLE_CURVES, CONVERGENCE, MIXED_SCORES, MOD
 from .._studies.rules import Rulebook, Trial
 from ..findings import Findings
 
-# %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #1834c013
+# %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #b1d30467
 CLAIMS = Rulebook()
+
+
+def _second_try(first_verdict: str) -> str:
+    return (
+        f"it was {first_verdict} at `laptop`; the recipe at `faithful` (60 cities, the paper's loss and no curriculum) "
+        "was chosen afterwards, to be nearer to the paper's, and was judged on the same seeds"
+    )
 
 
 def _model(found: Findings, seed: int, tasks: str) -> pd.Series:
     return found.of(MODELS, seed).set_index("tasks").loc[tasks]
 
-# %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #142c4c60
+# %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #a8d8819c
 @CLAIMS.add(
     "map-emerges",
     says="Training on angles alone builds a map that a linear probe can read.",
     rule="On angle, held-out R² is at least 0.9 after training and under 0.1 before.",
     published="R² 0.99",
+    revised=_second_try("reproduced"),
     measured="held-out R²",
     control="untrained",
 )
@@ -35,7 +43,7 @@ def _map_emerges(found: Findings, seed: int) -> Trial:
     angle = _model(found, seed, "angle")
     return Trial(angle.r2, angle.r2_untrained, angle.r2 >= 0.9 and angle.r2_untrained < 0.1)
 
-
+# %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #9575db00
 def _halfway(steps: pd.Series, curve: pd.Series, start: float) -> float:
     """The step at which a curve first gets halfway from `start` to its last value, between checkpoints if need be."""
     gone = ((curve - start) / (curve.iloc[-1] - start)).to_numpy()
@@ -43,13 +51,14 @@ def _halfway(steps: pd.Series, curve: pd.Series, start: float) -> float:
     around = slice(max(after - 1, 0), after + 1)
     return float(np.interp(0.5, gone[around], steps.iloc[around]))
 
-
+# %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #b476f296
 @CLAIMS.add(
     "probe-leads-accuracy",
     says="The map forms before the answers improve.",
     rule="On angle, R² gets halfway from its first value to its last at an earlier step than the error gets halfway "
     "from that of guessing to its last. It is tried only if R² ends at 0.5 or more.",
     published="R² rises during the plateau",
+    revised=_second_try("not reproduced, and once retrained inconclusive,"),
     measured="steps by which R² leads",
     control="final R² with shuffled cities",
 )
@@ -60,7 +69,7 @@ def _probe_leads(found: Findings, seed: int) -> Trial:
     lead = _halfway(c.step, c.angle, c.angle_guess.iloc[0]) - _halfway(c.step, c.probe_r2, c.probe_r2.iloc[0])
     return Trial(lead, shuffled, lead > 0)
 
-# %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #5f05c509
+# %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #dffebde9
 def _among_learnt(found: Findings, seed: int) -> pd.DataFrame:
     """CKA between this seed's single-task models and any seed's, where both learnt."""
     found.of(SCORES, seed)  # without which this seed cannot be tried
@@ -76,6 +85,7 @@ def _among_learnt(found: Findings, seed: int) -> pd.DataFrame:
     rule="Among single-task models that learnt, a seed's models have a higher mean CKA with other seeds' models of the "
     "same task than with other seeds' models of other tasks.",
     published="CKA 0.84 within a task and 0.70 between",
+    revised=_second_try("reproduced"),
     measured="CKA within a task",
     control="between tasks",
 )
@@ -84,7 +94,7 @@ def _task_shapes(found: Findings, seed: int) -> Trial:
     same, other = pairs.query("tasks == other_tasks").cka.mean(), pairs.query("tasks != other_tasks").cka.mean()
     return Trial(same, other, None if np.isnan(same - other) else same > other)
 
-
+# %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #59f2c27d
 @CLAIMS.add(
     "threads-and-sheets",
     says="Distance gives a thread-like representation, and angle a two-dimensional one.",
@@ -92,6 +102,8 @@ def _task_shapes(found: Findings, seed: int) -> Trial:
     "which are the levels that separate made-up threads from made-up sheets. It is tried only if both tasks are "
     "learnt. The intrinsic dimension is no test of this: it calls the true map a thread.",
     published="seen in pictures; effective rank 13 to 20 of 256",
+    revised="a first rule, by intrinsic dimension, failed under every recipe that we tried; we replaced it with "
+    "breadth because it calls even the true map a thread, and changed to `faithful`, on the same seeds",
     measured="breadth for distance",
     control="for angle",
 )
@@ -123,7 +135,7 @@ def least_alike(pairs: pd.DataFrame) -> Trial:
 def _distance_diverges(found: Findings, seed: int) -> Trial:
     return least_alike(_among_learnt(found, seed).query("seed == other_seed"))
 
-# %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #6d04002a
+# %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #1a510072
 def _crossing(found: Findings, seed: int, partners: int) -> pd.DataFrame:
     scores = found.of(MIXED_SCORES if partners else SCORES, seed)
     return scores[(scores.task == "crossing") & (scores.tasks != "all") & (scores.tasks.str.count(r"\+") == partners)]
@@ -134,6 +146,7 @@ def _crossing(found: Findings, seed: int, partners: int) -> pd.DataFrame:
     says="The crossing task is not learnt alone.",
     rule="Trained alone, crossing's accuracy is under 0.6.",
     published="never learns",
+    revised=_second_try("not reproduced"),
     measured="accuracy",
     control="always the commonest answer",
 )
@@ -141,12 +154,13 @@ def _crossing_fails(found: Findings, seed: int) -> Trial:
     alone = _crossing(found, seed, 0).iloc[0]
     return Trial(alone.score, alone.guess, alone.score < 0.6)
 
-
+# %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #b048a35e
 @CLAIMS.add(
     "crossing-learns-with-partner",
     says="Crossing is learnt beside another task.",
     rule="Over the pairs that hold crossing, its median accuracy is at least 0.7.",
     published="learns with any partner",
+    revised=_second_try("inconclusive"),
     measured="median accuracy in a pair",
     control="alone",
 )
@@ -154,7 +168,7 @@ def _crossing_learns(found: Findings, seed: int) -> Trial:
     paired = _crossing(found, seed, 1).score.median()
     return Trial(paired, _crossing(found, seed, 0).score.iloc[0], paired >= 0.7)
 
-# %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #778f8fe4
+# %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #c84727a7
 def _rise(found: Findings, seed: int, models: str) -> Trial:
     table = found.of(CONVERGENCE, seed)
     table = table[(table.measure == "cka") & (table.layer == found[MODELS].layer.iloc[0])]
@@ -176,13 +190,15 @@ def _rise(found: Findings, seed: int, models: str) -> Trial:
 def _converges(found: Findings, seed: int) -> Trial:
     return _rise(found, seed, "all")
 
-
+# %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #9a729d63
 @CLAIMS.add(
     "seven-task-map",
     says="The seven-task model learns every task, and its first principal components hold the map.",
     rule="The seven-task model learns every task, and a probe on its first three principal components has a held-out "
     "R² of at least 0.8.",
     published="seen in pictures",
+    revised="it was not reproduced at `laptop`; the deeper and more precise `faithful` parents were designed "
+    "afterwards, and judged on the same seeds",
     measured="R² from three components",
     control="untrained",
 )

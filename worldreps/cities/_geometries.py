@@ -57,7 +57,7 @@ CKA, CONVERGENCE = _together("single_cka", made.cka_between, 1), _together("conv
 TRANSFER = _each("transfer", transfer, 1, taught=True)
 POINTS = replace(_each("points", placed_points, 4), first_seed=True)
 
-# %% ../../nbs/api/8_papers/1_cities/14_geometries.ipynb #6290d0c5
+# %% ../../nbs/api/8_papers/1_cities/14_geometries.ipynb #21452e21
 def _rows(found: Findings, table: Table, seed: int, world: str) -> pd.DataFrame:
     return (rows := found.of(table, seed))[rows.world == world]
 
@@ -71,9 +71,9 @@ def _converges(world: str, found: Findings, seed: int) -> Trial:
     rows = _rows(found, CONVERGENCE, seed, world)
     rows = rows[(rows.measure == "cka") & (rows.layer == found[CKA].layer.iloc[0])]
     rise = rows.pivot(index="count", columns="models", values="value").diff().loc[2]
-    return Trial(rise["all"], rise.untrained, rise["all"] >= 0.05, {"among those that learnt": rise.learnt})
+    return Trial(rise["all"], rise.untrained, rise["all"] >= 0.05)
 
-
+# %% ../../nbs/api/8_papers/1_cities/14_geometries.ipynb #ce6aabc5
 def _diverges(world: str, found: Findings, seed: int) -> Trial:
     learnt = _rows(found, SCORES, seed, world).query("learnt and tasks == task").tasks
     pairs = _rows(found, CKA, seed, world)
@@ -85,40 +85,61 @@ def _carries_less(world: str, found: Findings, seed: int) -> Trial:
     distance, *others = (gives[name] for name, task in _TASKS[world].items() if not task.is_accuracy)
     return Trial(distance, least := np.min(others), None if np.isnan(distance + least) else distance <= least - 0.2)
 
-# %% ../../nbs/api/8_papers/1_cities/14_geometries.ipynb #fda55f1f
-CLAIMS = Rulebook()
-for _world in _TASKS:
-    _add = partial(CLAIMS.add, published="")
-    _add(
-        f"{_world}-has-a-map",
-        says=f"On the {_world}, four tasks build a map.",
-        rule="The parent's held-out R² is at least 0.8 after training, and under 0.2 before.",
-        measured="held-out R²",
-        control="untrained",
-    )(partial(_has_a_map, _world))
-    _add(
-        f"{_world}-converges",
-        says=f"On the {_world}, two tasks make models more alike than one does.",
-        rule="Between a seed's models that share no task, mean CKA rises by at least 0.05 from one task to two.",
-        measured="the rise",
-        control="the same rise, untrained",
-    )(partial(_converges, _world))
-    _add(
-        f"{_world}-distance-diverges",
-        says=f"On the {_world}, the distance model is the least like the others.",
-        rule="Among single-task models that learnt, distance has the lowest mean CKA with the others. It is tried only "
-        "if distance and two others learnt.",
-        measured="distance's mean CKA",
-        control="lowest of the other tasks",
-    )(partial(_diverges, _world))
-    _add(
-        f"{_world}-distance-carries-less",
-        says=f"On the {_world}, distance carries new entities to the other tasks far less than they do.",
-        rule="Transfer from distance is at least 0.2 below that from each other task whose answer is a number.",
-        measured="transfer from distance",
-        control="the lesser of the other two",
-    )(partial(_carries_less, _world))
+# %% ../../nbs/api/8_papers/1_cities/14_geometries.ipynb #ad5f170e
+def _everywhere(rule: Callable[[str, Findings, int], Trial], found: Findings, seed: int) -> Trial:
+    trials = {world: rule(world, found, seed) for world in _TASKS}
+    outcomes, beside = [bool(trial.holds) for trial in trials.values() if trial.holds is not None], {}
+    for world, trial in trials.items():
+        beside |= {world: trial.measured, f"{world}'s control": trial.control}
+    untried = all(outcomes) and len(outcomes) < len(trials)
+    return Trial(sum(outcomes), len(outcomes), None if untried else all(outcomes), beside)
 
+# %% ../../nbs/api/8_papers/1_cities/14_geometries.ipynb #84ef511d
+CLAIMS = Rulebook()
+
+
+def _add(name: str, in_one_world: Callable[[str, Findings, int], Trial], says: str, rule: str) -> None:
+    CLAIMS.add(
+        name,
+        says=f"On a ring, a sphere and a tree, {says}",
+        rule=f"In all three worlds: {rule}",
+        revised="each world had a verdict of its own, and we joined them after the runs, with the same bars and seeds",
+        measured="worlds in which it holds",
+        control="worlds in which it could be tried",
+    )(partial(_everywhere, in_one_world))
+
+
+_add(
+    "any-world-has-a-map",
+    _has_a_map,
+    "four tasks build a map.",
+    "the parent's held-out R² is at least 0.8 after training, and under 0.2 before, which is the control.",
+)
+_add(
+    "any-world-converges",
+    _converges,
+    "two tasks make models more alike than one does.",
+    "between a seed's models that share no task, mean CKA rises by at least 0.05 from one task to two. The control is "
+    "the same rise, untrained.",
+)
+
+# %% ../../nbs/api/8_papers/1_cities/14_geometries.ipynb #8bdd5056
+_add(
+    "any-distance-diverges",
+    _diverges,
+    "the distance model is the least like the others.",
+    "among single-task models that learnt, distance has the lowest mean CKA with the others. The control is the next "
+    "lowest. A world is tried only if distance and two others learnt.",
+)
+_add(
+    "any-distance-carries-less",
+    _carries_less,
+    "distance carries new entities to the other tasks far less than they do.",
+    "transfer from distance is at least 0.2 below that from each other task whose answer is a number. The control is "
+    "the lesser of those.",
+)
+
+# %% ../../nbs/api/8_papers/1_cities/14_geometries.ipynb #af916f8e
 STUDIES = [
     Study(
         "geometries",

@@ -32,7 +32,7 @@ def _new_city_first(world: World, task: Task, n: int, seed: int = 0) -> Question
 
     return draw(world, task, n, seed, "test", propose)
 
-# %% ../../nbs/api/8_papers/1_cities/07_why_tables.ipynb #c68a6475
+# %% ../../nbs/api/8_papers/1_cities/07_why_tables.ipynb #6ac54a64
 def _mean_gradient(run: Run, model: Any, questions: Questions) -> np.ndarray:
     """Of the answer's loss, at the first city's last digit and delimiter: (layers + 1, features)."""
     world, task, total = questions.world, questions.task, 0
@@ -42,7 +42,7 @@ def _mean_gradient(run: Run, model: Any, questions: Questions) -> np.ndarray:
         total += answer_gradients(model, *tokens)[:, :, end - 2 : end].sum(1)
     return np.reshape(total, (run.config.layers + 1, -1)) / len(questions)
 
-
+# %% ../../nbs/api/8_papers/1_cities/07_why_tables.ipynb #407fbb4a
 def _agreement(run: Run) -> Iterator[dict[str, Any]]:
     model, n = run.model(), min(run.config.test_rows, 300)
     world = add_atlantis(run.world, max(len(run.world) // 45, 2), 3 * run.record["seed"])
@@ -59,14 +59,14 @@ def _agreement(run: Run) -> Iterator[dict[str, Any]]:
 
 GRADIENTS = per_model("gradients", models("all"), _agreement)
 
-# %% ../../nbs/api/8_papers/1_cities/07_why_tables.ipynb #714051c9
+# %% ../../nbs/api/8_papers/1_cities/07_why_tables.ipynb #b03d9f5f
 def _strangers(questions: Questions) -> Questions:
     world = questions.world
     new, ids = world.regions == ATLANTIS, world.ids.copy()
     ids[new] = np.random.default_rng(0).choice(free_ids(world, new.sum()), new.sum(), replace=False)
     return replace(questions, world=replace(world, entities=world.entities.assign(id=ids)))
 
-
+# %% ../../nbs/api/8_papers/1_cities/07_why_tables.ipynb #6bf5029e
 def _mechanism(run: Run) -> pd.DataFrame:
     from worldreps.intervention import add_vectors  # here, so that planning a sweep needs no PyTorch
     from worldreps.pretraining import ask
@@ -89,7 +89,7 @@ def _mechanism(run: Run) -> pd.DataFrame:
     places = {name: np.linalg.norm(xy - run.world.latent[new], axis=1).mean() for name, xy in errors.items()}
     return pd.DataFrame([scores | places | {"layer": layer}])
 
-
+# %% ../../nbs/api/8_papers/1_cities/07_why_tables.ipynb #265fd6c8
 def _alone(step: Any) -> bool:
     return bool(step.needs) and step.role in ("", *ISLANDS) and len(step.job.tasks) == 1
 

@@ -27,7 +27,7 @@ from .runs import EvidenceJob, EvidenceRun
 from .theory import ideal_r_squared, r_squared, span_of, trilaterate
 from .world import Trials
 
-# %% ../../nbs/api/8_papers/5_evidence/06_tables.ipynb #908ed5f8
+# %% ../../nbs/api/8_papers/5_evidence/06_tables.ipynb #3e494d33
 _Changes = dict[str, Any]
 USUAL, FREE, CUED = "usual", "integrate to a bound", "one cued task"
 VARIANTS: dict[str, _Changes] = {
@@ -45,7 +45,7 @@ VARIANTS: dict[str, _Changes] = {
     CUED: {"family": "cued", "tasks": 2},
 }
 
-
+# %% ../../nbs/api/8_papers/5_evidence/06_tables.ipynb #7efa3f64
 def _grid(**axes: Any) -> list[_Changes]:
     return [dict(zip(axes, values)) for values in product(*axes.values())]
 
@@ -68,7 +68,7 @@ def _grids(full: bool) -> dict[str, list[_Changes]]:
         **{role: [changes] for role, changes in VARIANTS.items()},
     }
 
-
+# %% ../../nbs/api/8_papers/5_evidence/06_tables.ipynb #f180289f
 def jobs(study: Study, seed: int) -> Iterator[tuple[str, EvidenceJob]]:
     """One seed of the study. An experiment's changes win over the user's. A Transformer takes a fifth of the steps."""
     if (usual := EvidenceJob.plan(study.preset, seed, study.settings).config).latents != 2:
@@ -80,7 +80,7 @@ def jobs(study: Study, seed: int) -> Iterator[tuple[str, EvidenceJob]]:
             shorter = {"steps": -(-usual.steps // 5)} if changes.get("network") == "transformer" else {}
             yield role, EvidenceJob.plan(study.preset, seed, parse_settings(study.settings) | shorter | changes)
 
-# %% ../../nbs/api/8_papers/5_evidence/06_tables.ipynb #c283a80b
+# %% ../../nbs/api/8_papers/5_evidence/06_tables.ipynb #99d75597
 def _who(step: Step) -> dict[str, Any]:
     names = "network", "latents", "tasks", "sigma", "width", "correlation"
     return seed_and_role(step) | {name: getattr(step.job.config, name) for name in names}
@@ -91,7 +91,7 @@ def _once(measure: Callable) -> Callable:
     kept = cache(lambda folder, finished, *more: measure(EvidenceRun(folder), *more))
     return wraps(measure)(lambda run, *more: kept(run.folder, (run.folder / "complete").stat().st_mtime_ns, *more))
 
-
+# %% ../../nbs/api/8_papers/5_evidence/06_tables.ipynb #3a67adb2
 def _sparse(run: EvidenceRun, step: int | None) -> tuple[float, float]:
     """The mean sparseness of all units, and of those that ever respond."""
     responses = run.states(run.trials("sigma=0 test_rows=1000"), step)[:, -2]
@@ -108,41 +108,58 @@ def _with_orthants(run: EvidenceRun) -> tuple[Trials, int]:
     points = np.vstack([rng.uniform(-0.5, 0.5, (rows, latents)), signs * rng.uniform(0, 0.5, signs.shape)])
     return run.trials(at=points), len(signs)
 
-# %% ../../nbs/api/8_papers/5_evidence/06_tables.ipynb #a0eeaafe
+# %% ../../nbs/api/8_papers/5_evidence/06_tables.ipynb #5ea48fe4
+def _out_of_distribution(run: EvidenceRun, trials: Trials, read: dict[str, np.ndarray], extra: int) -> dict[str, Any]:
+    points = trials.latents.numpy()
+    ceiling = read["averaged"] if run.config.noise == "encoded" else trials.evidence.mean(1).numpy()
+    found = {name: ood_probe(values, points, extra=extra) for name, values in (read | {"ceiling": ceiling}).items()}
+    return found | {f"ridge_{ridge:g}": ood_probe(read["ood"], points, ridge, extra) for ridge in (1e-4, 1e-2, 1)}
+
+# %% ../../nbs/api/8_papers/5_evidence/06_tables.ipynb #d219566a
+def _from_the_outputs(run: EvidenceRun, state: np.ndarray, points: np.ndarray) -> dict[str, Any]:
+    config, normals = run.config, run.world.normals.double().numpy()
+    logits = run.model().readout(torch.as_tensor(state)).detach().numpy()
+    located = trilaterate(logits, normals, config.sigma or config.test_sigma, config.duration, partial=True)
+    direct = logits @ np.linalg.pinv(normals).T  # the log-odds as distances, in a unit that is fitted
+    return {
+        "trilateration": r_squared(located.position, points),
+        "trilateration_linear": r_squared(direct * np.vdot(direct, points) / np.vdot(direct, direct), points),
+        "weakest": np.linalg.svd(normals, compute_uv=False)[-1],  # how well the worst direction is asked about
+    }
+
+# %% ../../nbs/api/8_papers/5_evidence/06_tables.ipynb #3101d66c
+def _by_span(normals: np.ndarray, decoded: np.ndarray, untrained: np.ndarray, points: np.ndarray) -> dict[str, Any]:
+    inside, outside = span_of(normals)
+    if not len(outside):
+        return {}
+    before = probe(untrained, points).predictions
+    parts = {"span": (decoded, inside), "rest": (decoded, outside), "rest_untrained": (before, outside)}
+    return {name: r_squared(values @ basis.T, points @ basis.T) for name, (values, basis) in parts.items()}
+
+# %% ../../nbs/api/8_papers/5_evidence/06_tables.ipynb #6d7e32b5
 @_once
 def _measures(run: EvidenceRun) -> Rows:
-    config, (trials, extra), normals = run.config, _with_orthants(run), run.world.normals.double().numpy()
+    config, (trials, extra) = run.config, _with_orthants(run)
     points, (state, untrained) = trials.latents.numpy(), (run.states(trials, step)[:, -1] for step in (None, 0))
     averaged = trials.inputs[:, 1:-1, -(config.features if run.world.encoder else config.latents) :].mean(1).numpy()
-    ceiling = averaged if config.noise == "encoded" else trials.evidence.mean(1).numpy()
-    read = {"ood": state, "untrained": untrained, "averaged": averaged, "ceiling": ceiling}
-    found = {name: ood_probe(values, points, extra=extra) for name, values in read.items()}
-    found |= {f"ridge_{ridge:g}": ood_probe(state, points, ridge, extra) for ridge in (1e-4, 1e-2, 1)}
+    found = _out_of_distribution(run, trials, {"ood": state, "untrained": untrained, "averaged": averaged}, extra)
 
     points, state, untrained, averaged = (x[: len(x) - extra] for x in (points, state, untrained, averaged))
-    everywhere, (inside, outside) = probe(state, points).predictions, span_of(normals)
-    found |= {"accuracy": run.metrics["accuracy"], "id": r_squared(everywhere, points)}
+    decoded = probe(state, points).predictions
+    found |= {"accuracy": run.metrics["accuracy"], "id": r_squared(decoded, points)}
     found |= {"ood_half_space": ood_probe(state, points)} if extra else {}
     found |= angles(state, points)._asdict() | {"encoding_untrained": angles(untrained, points).encoding}
     for ending, step in ("", None), ("_untrained", 0):
         found[f"sparseness{ending}"], found[f"active{ending}"] = _sparse(run, step)
     found["encoding_averaged"] = angles(averaged, points).encoding
-    if config.family == "linear":
-        logits = run.model().readout(torch.as_tensor(state)).detach().numpy()
-        located = trilaterate(logits, normals, config.sigma or config.test_sigma, config.duration, partial=True)
-        found["trilateration"] = r_squared(located.position, points)
-        direct = logits @ np.linalg.pinv(normals).T  # the log-odds as distances, in a unit that is fitted
-        found["trilateration_linear"] = r_squared(direct * np.vdot(direct, points) / np.vdot(direct, direct), points)
-        found["weakest"] = np.linalg.svd(normals, compute_uv=False)[-1]  # how well the worst direction is asked about
-    if len(outside):
-        found |= {name: r_squared(everywhere @ v.T, points @ v.T) for name, v in [("span", inside), ("rest", outside)]}
-        found["rest_untrained"] = r_squared(probe(untrained, points).predictions @ outside.T, points @ outside.T)
+    found |= _from_the_outputs(run, state, points) if config.family == "linear" else {}
+    found |= _by_span(run.world.normals.double().numpy(), decoded, untrained, points)
     if config.noise != "gaussian":
         plain = run.trials("noise=gaussian")
         found["ood_gaussian"] = ood_probe(run.states(plain)[:, -1], plain.latents)
     return [found]
 
-# %% ../../nbs/api/8_papers/5_evidence/06_tables.ipynb #5f9afb84
+# %% ../../nbs/api/8_papers/5_evidence/06_tables.ipynb #4137c7e8
 def _over_time(run: EvidenceRun) -> Rows:
     trials = run.trials()
     states, points = {"ood": run.states(trials), "untrained": run.states(trials, 0)}, trials.latents.numpy()
@@ -151,7 +168,7 @@ def _over_time(run: EvidenceRun) -> Rows:
         scores["averaged"] = ood_probe(trials.inputs[:, 1 : t + 1].mean(1).numpy(), points)
         yield {"time": t, "ideal": float(ideal_r_squared(run.config.test_sigma, t))} | scores
 
-
+# %% ../../nbs/api/8_papers/5_evidence/06_tables.ipynb #91f6af56
 def _quiet_paths(run: EvidenceRun, checkpoint: int | None) -> tuple[Trials, np.ndarray, PCA]:
     """Forty noise-free trials, the states that they visit, and those states' principal components."""
     trials = run.trials("sigma=0", at=np.random.default_rng(0).uniform(-0.5, 0.5, (40, 2)))
@@ -167,7 +184,7 @@ def _paths(run: EvidenceRun) -> Rows:
             where = {"noisy": noisy, "trial": trial, "x1": x1, "x2": x2}
             yield from (where | dict(zip("abc", pcs)) for pcs in view.transform(path))
 
-# %% ../../nbs/api/8_papers/5_evidence/06_tables.ipynb #5a934dd7
+# %% ../../nbs/api/8_papers/5_evidence/06_tables.ipynb #5da2e2c3
 @_once
 def _searched(run: EvidenceRun, checkpoint: int | None) -> FixedPoints:
     trials, visited, _ = _quiet_paths(run, checkpoint)
@@ -183,7 +200,7 @@ def _fixed_points(run: EvidenceRun) -> Rows:
             slowest = {f"lambda{k}": abs(value) for k, value in enumerate(values[:6], 1)}
             yield how | {"speed": speed} | dict(zip("abc", pcs)) | slowest
 
-
+# %% ../../nbs/api/8_papers/5_evidence/06_tables.ipynb #cafa5afb
 def _eigenvalues(run: EvidenceRun) -> Rows:
     """Every eigenvalue, at the ten slowest points."""
     if run.config.network in ("leaky", "non-leaky"):
@@ -196,7 +213,7 @@ def slow(table: pd.DataFrame) -> pd.DataFrame:
     """The points at which the search came nearly to rest."""
     return table[table.speed < table.spread / 20]
 
-# %% ../../nbs/api/8_papers/5_evidence/06_tables.ipynb #fc5e8b1b
+# %% ../../nbs/api/8_papers/5_evidence/06_tables.ipynb #bb85b101
 _GRID = np.array([*product(np.linspace(-0.5, 0.5, 8), repeat=2)])
 
 
@@ -212,7 +229,7 @@ def _firing(run: EvidenceRun) -> Rows:
     for unit in (-responses.mean(0)).argsort()[:12]:
         yield from ({"unit": unit, "x1": x1, "x2": x2, "rate": r} for (x1, x2), r in zip(_GRID, responses[:, unit]))
 
-
+# %% ../../nbs/api/8_papers/5_evidence/06_tables.ipynb #28de741a
 def _of_usual(name: str, rows: Callable, first_seed: bool = False) -> Table:
     return of_each(name, in_role(USUAL), rows, lambda step: {"seed": step.seed}, first_seed=first_seed)
 

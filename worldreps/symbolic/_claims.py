@@ -5,50 +5,52 @@
 # %% auto #0
 __all__ = ['SHARED_TABLES', 'shared_claims']
 
-# %% ../../nbs/api/8_papers/2_symbolic/08_claims.ipynb #b3ab9849
-from .._studies.rules import Rulebook, Trial
+# %% ../../nbs/api/8_papers/2_symbolic/08_claims.ipynb #5b2d4526
+from .._studies.rules import Claim, Rulebook, Trial
 from ..findings import Findings
 from ._tables import LENGTHS, LESSONS, PROBES, SCORES
 
-# %% ../../nbs/api/8_papers/2_symbolic/08_claims.ipynb #b3ad27db
-def shared_claims(published_probe: str, published_length: str) -> Rulebook:
-    """A new rulebook, with the two claims that the authors make of both worlds."""
-    claims = Rulebook()
+# %% ../../nbs/api/8_papers/2_symbolic/08_claims.ipynb #ddc11254
+_PROBE_RISES = Claim(
+    says="Properties that were never trained decode better after more tasks.",
+    rule="After the final norm, the mean R² over the properties that the trained tasks do not imply is at least "
+    "0.05 higher with 16 tasks than with one, and at least 0.05 above the untrained network's.",
+    measured="R² with 16 tasks, less that with one",
+    control="R² with 16 tasks, less the untrained network's",
+)
 
-    @claims.add(
-        "probe-rises-with-tasks",
-        says="Properties that were never trained decode better after more tasks.",
-        rule="After the final norm, the mean R² over the properties that the trained tasks do not imply is at least "
-        "0.05 higher with 16 tasks than with one, and at least 0.05 above the untrained network's.",
-        published=published_probe,
-        measured="R² with 16 tasks, less that with one",
-        control="R² with 16 tasks, less the untrained network's",
-    )
-    def probe_rises(found: Findings, seed: int) -> Trial:
-        rows = found.of(PROBES, seed)
-        r2 = rows[~rows.implied].groupby(["site", "count"]).r2.mean()
-        rise, lead = r2["final", 16] - r2["final", 1], r2["final", 16] - r2["untrained", 16]
-        return Trial(rise, lead, bool(min(rise, lead) >= 0.05))
 
-    @claims.add(
-        "length-generalisation",
-        says="Accuracy collapses on longer inputs.",
-        rule="Take a model's lead over the majority answer, as a mean over its tasks. For every number of tasks, the "
-        "lead on inputs at least two longer than in training is under a quarter of the lead within training's sizes. "
-        "It is untried if that is under 0.1.",
-        published=published_length,
-        measured="accuracy on the longer inputs",
-        control="within training's sizes",
-    )
-    def collapses(found: Findings, seed: int) -> Trial:
-        rows = found.of(LENGTHS, seed).eval("lead = accuracy - majority")
-        parts = rows[rows.beyond == 0], rows[rows.beyond >= 2]
-        inside, beyond = (part.groupby("count")[["accuracy", "lead"]].mean() for part in parts)
-        holds = bool((beyond.lead < inside.lead / 4).all()) if len(beyond) and inside.lead.min() >= 0.1 else None
-        kept = {"the largest share of the lead that is kept": (beyond.lead / inside.lead).max()}
-        return Trial(beyond.accuracy.mean(), inside.accuracy.mean(), holds, kept)
+def _probe_rises(found: Findings, seed: int) -> Trial:
+    rows = found.of(PROBES, seed)
+    r2 = rows[~rows.implied].groupby(["site", "count"]).r2.mean()
+    rise, lead = r2["final", 16] - r2["final", 1], r2["final", 16] - r2["untrained", 16]
+    return Trial(rise, lead, bool(min(rise, lead) >= 0.05))
 
-    return claims
+# %% ../../nbs/api/8_papers/2_symbolic/08_claims.ipynb #7922c781
+_COLLAPSES = Claim(
+    says="Accuracy collapses on longer inputs.",
+    rule="Take a model's lead over the majority answer, as a mean over its tasks. For every number of tasks, the "
+    "lead on inputs at least two longer than in training is under a quarter of the lead within training's sizes. "
+    "It is untried if that is under 0.1.",
+    measured="accuracy on the longer inputs",
+    control="within training's sizes",
+)
 
-# %% ../../nbs/api/8_papers/2_symbolic/08_claims.ipynb #9a494183
+
+def _collapses(found: Findings, seed: int) -> Trial:
+    rows = found.of(LENGTHS, seed).eval("lead = accuracy - majority")
+    parts = rows[rows.beyond == 0], rows[rows.beyond >= 2]
+    inside, beyond = (part.groupby("count")[["accuracy", "lead"]].mean() for part in parts)
+    holds = bool((beyond.lead < inside.lead / 4).all()) if len(beyond) and inside.lead.min() >= 0.1 else None
+    kept = {"the largest share of the lead that is kept": (beyond.lead / inside.lead).max()}
+    return Trial(beyond.accuracy.mean(), inside.accuracy.mean(), holds, kept)
+
+# %% ../../nbs/api/8_papers/2_symbolic/08_claims.ipynb #d9814e2b
 SHARED_TABLES = SCORES, PROBES, LENGTHS, LESSONS
+
+
+def shared_claims(published_probe: str, published_length: str, revised: str) -> Rulebook:
+    """A new rulebook, with the two claims that the authors make of both worlds."""
+    probe = _PROBE_RISES._replace(published=published_probe, revised=revised.format("not reproduced"))
+    length = _COLLAPSES._replace(published=published_length, revised=revised.format("reproduced"))
+    return Rulebook({"probe-rises-with-tasks": (probe, _probe_rises), "length-generalisation": (length, _collapses)})

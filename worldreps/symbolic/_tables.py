@@ -24,7 +24,7 @@ from .config import Config
 from .questions import Numbers, SymbolicWorld, draw, majority, sizes_of, specimens
 from .runs import SymbolicJob, plan_lessons
 
-# %% ../../nbs/api/8_papers/2_symbolic/06_tables.ipynb #2c8e7b7f
+# %% ../../nbs/api/8_papers/2_symbolic/06_tables.ipynb #d8c50aa8
 COUNTS = 1, 2, 4, 8, 16
 SCRATCH = "from scratch"
 
@@ -32,19 +32,19 @@ SCRATCH = "from scratch"
 def with_lessons(
     job: SymbolicJob, role: str, new: Sequence[str] = (), scratch: bool = False
 ) -> Iterator[tuple[str, Any]]:
-    """A model; its lessons in any `new` tasks; and, with `scratch`, the same lessons for its untrained weights."""
+    """A model; its fine-tunes on any `new` tasks; and, with `scratch`, the same for its untrained weights."""
     yield role, job
     yield from [(role, plan_lessons(job, new))] if new else []
     yield from [(SCRATCH, plan_lessons(job, new, scratch=True))] if scratch else []
 
-# %% ../../nbs/api/8_papers/2_symbolic/06_tables.ipynb #1ee35c5a
+# %% ../../nbs/api/8_papers/2_symbolic/06_tables.ipynb #a8f7d8e3
 def within_size(values: np.ndarray, sizes: np.ndarray, scale: bool = False) -> np.ndarray:
     """Each column less its mean for that row's size and, with `scale`, over its standard deviation there."""
     groups = pd.DataFrame(values, dtype=float).groupby(sizes)
     centred = values - groups.transform("mean").to_numpy()
     return centred / groups.transform("std", ddof=0).replace(0, 1).to_numpy() if scale else centred
 
-
+# %% ../../nbs/api/8_papers/2_symbolic/06_tables.ipynb #7d8a6b7d
 def sizes_for(world: SymbolicWorld, objects: Sequence[Numbers]) -> np.ndarray:
     return np.array([world.size(subject) for subject in objects])
 
@@ -67,7 +67,7 @@ def implied(world: SymbolicWorld, config: Config, trained: Iterable[str]) -> set
         unexplained += np.square(rows - x @ np.linalg.lstsq(x, rows, rcond=1e-9)[0]).sum()
     return set(table.columns[unexplained < 1e-6])
 
-# %% ../../nbs/api/8_papers/2_symbolic/06_tables.ipynb #c75a91c8
+# %% ../../nbs/api/8_papers/2_symbolic/06_tables.ipynb #fd8284b4
 def who(step: Step) -> dict[str, Any]:
     tasks = step.parameters["tasks"].split(",")
     return {"seed": step.seed, "role": step.role, "count": len(tasks), "first": tasks[0]}
@@ -87,24 +87,24 @@ def _probes(steps: list[Step]) -> Rows:
                 where = "untrained" if checkpoint == 0 else site
                 yield who(step) | {"site": where, "target": target, "implied": target in leaks, "r2": r2}
 
-
+# %% ../../nbs/api/8_papers/2_symbolic/06_tables.ipynb #c1683067
 def _lengths(steps: list[Step]) -> Rows:
     for step in steps:
         run, world, config = step.run, step.job.world, step.job.config
         tasks = [task for task in run.tasks if task not in world.memorised]
         for task, size in product(tasks, range(sizes_of(world, config, "test")[0], config.longest_test + 1)):
-            questions, guess = _exam(world, config, task, size)
+            questions, guess = _test_questions(world, config, task, size)
             where = {"task": task, "size": size, "beyond": max(size - config.longest, 0)}
             untrained = run.accuracy(questions, step=0) if len(run.tasks) == 1 else np.nan
             yield who(step) | where | {"accuracy": run.accuracy(questions), "majority": guess, "untrained": untrained}
 
 
 @cache
-def _exam(world: SymbolicWorld, config: Config, task: str, size: int) -> tuple[list[Any], float]:
+def _test_questions(world: SymbolicWorld, config: Config, task: str, size: int) -> tuple[list[Any], float]:
     questions = draw(world, config, task, config.test_rows, 1, "test", [size])
     return questions, majority(world, config, questions)
 
-
+# %% ../../nbs/api/8_papers/2_symbolic/06_tables.ipynb #ce03a68e
 def _scores(steps: list[Step]) -> Rows:
     for step in steps:
         metrics = step.run.metrics
