@@ -52,7 +52,7 @@ def test_every_command_has_only_options_that_exist():
 
 
 def test_the_readmes_findings_are_the_ledgers():
-    """Each row of its table links to a claim, and gives that claim's verdict, its numbers and whether it was revised."""
+    """Each row of its table links to a claim, and gives its verdict, its numbers and whether it was revised."""
     rows = re.findall(
         r'^\| \[.*?\]\(.*? "([\w-]+)/([\w-]+)"\) \|.*?\| (.*?) \| (.*?) \|$', PAGES[ROOT / "README.md"], re.M
     )
