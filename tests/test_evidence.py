@@ -14,13 +14,14 @@ from sklearn.linear_model import Ridge
 from worldreps.errors import InputError
 from worldreps.evidence import analysis
 from worldreps.evidence._study import CLAIMS
-from worldreps.evidence._tables import VARIANTS, steps
+from worldreps.evidence._tables import VARIANTS
 from worldreps.evidence.analysis import angles, fixed_points, ood_probe, selectivity, sparseness
 from worldreps.evidence.config import Config
 from worldreps.evidence.networks import Network
 from worldreps.evidence.runs import EvidenceRun, train
 from worldreps.evidence.theory import even_normals, ideal_observer, r_squared, trilaterate
 from worldreps.evidence.world import World
+from worldreps.study import plan_sweep
 
 
 def trials(count=4000, seed=0, **settings):
@@ -209,12 +210,12 @@ def test_a_stored_run_opens_whole():
 
 def test_the_paper_preset_covers_the_large_worlds_and_laptop_does_not(tmp_path):
     for preset, largest in ("paper", "D30-N256"), ("laptop", "D10-N24"):
-        names = [step.folder.name for step in steps(preset, 0, [], tmp_path)]
+        names = [step.folder.name for step in plan_sweep("evidence", preset, seeds=3, runs=tmp_path).steps]
         assert any(largest in name for name in names) and any("D20" in name for name in names) == (preset == "paper")
     with pytest.raises(InputError, match="chooses each network's latents"):
-        steps("smoke", 0, ["latents=3"], tmp_path)
+        plan_sweep("evidence", "smoke", settings="latents=3").steps
     with pytest.raises(InputError, match="family=linear"):
-        steps("smoke", 0, ["family=bound"], tmp_path)
+        plan_sweep("evidence", "smoke", settings="family=bound").steps
 
 
 @pytest.mark.parametrize(

@@ -85,10 +85,11 @@ def _carries_less(world: str, found: Findings, seed: int) -> Trial:
     distance, *others = (gives[name] for name, task in _TASKS[world].items() if not task.is_accuracy)
     return Trial(distance, least := np.min(others), None if np.isnan(distance + least) else distance <= least - 0.2)
 
-# %% ../../nbs/api/8_papers/1_cities/14_geometries.ipynb #ad5f170e
+# %% ../../nbs/api/8_papers/1_cities/14_geometries.ipynb #134ac6d6
 def _everywhere(rule: Callable[[str, Findings, int], Trial], found: Findings, seed: int) -> Trial:
     trials = {world: rule(world, found, seed) for world in _TASKS}
-    outcomes, beside = [bool(trial.holds) for trial in trials.values() if trial.holds is not None], {}
+    outcomes = [bool(trial.holds) for trial in trials.values() if trial.holds is not None]
+    beside: dict[str, float] = {}
     for world, trial in trials.items():
         beside |= {world: trial.measured, f"{world}'s control": trial.control}
     untried = all(outcomes) and len(outcomes) < len(trials)
