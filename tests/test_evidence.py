@@ -213,9 +213,9 @@ def test_the_paper_preset_covers_the_large_worlds_and_laptop_does_not(tmp_path):
         names = [step.folder.name for step in plan_sweep("evidence", preset, seeds=3, runs=tmp_path).steps]
         assert any(largest in name for name in names) and any("D20" in name for name in names) == (preset == "paper")
     with pytest.raises(InputError, match="chooses each network's latents"):
-        plan_sweep("evidence", "smoke", settings="latents=3").steps
+        len(plan_sweep("evidence", "smoke", settings="latents=3").steps)
     with pytest.raises(InputError, match="family=linear"):
-        plan_sweep("evidence", "smoke", settings="family=bound").steps
+        len(plan_sweep("evidence", "smoke", settings="family=bound").steps)
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def picture(curves: pd.DataFrame, steps: int, world: Any, folder: Path) -> bytes
     figure.savefig(png, format="png", dpi=70)
     return png.getvalue()
 
-# %% ../../nbs/api/6_runs/08_watching.ipynb #71d9ec8a
+# %% ../../nbs/api/6_runs/08_watching.ipynb #24d129dc
 class _Watcher:
     def __init__(self, job: Any, folder: Path) -> None:
         self.job, self.folder, self.rows = job, folder, list[dict[str, float]]()
@@ -66,5 +66,6 @@ class _Watcher:
 
 def watch(job: Any, progress: bool, folder: Path) -> list[_Watcher]:
     """A watcher of a job's training, if there is a notebook to draw in, and otherwise none."""
-    in_kernel = "ipykernel" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+    shell = sys.modules.get("IPython")
+    in_kernel = shell is not None and hasattr(shell.get_ipython(), "kernel")
     return [_Watcher(job, folder)] if progress and in_kernel and "WORLDREPS_UNWATCHED" not in os.environ else []

@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['TRIO', 'ATLANTIS', 'ATLANTIS_LAPTOP', 'few_tasks']
 
-# %% ../../nbs/api/8_papers/1_cities/09_atlantis_study.ipynb #e14d62db
+# %% ../../nbs/api/8_papers/1_cities/09_atlantis_study.ipynb #d9d40089
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
