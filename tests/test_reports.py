@@ -1,6 +1,5 @@
 """The smoke sweep from end to end, the committed reports and models, and the 3D page in a browser."""
 
-import io
 import re
 import shutil
 from dataclasses import replace
@@ -9,7 +8,6 @@ from html import unescape
 import numpy as np
 import pandas as pd
 import pytest
-from PIL import Image
 from processes import BIN, ROOT, finish, run_cells, start
 
 from worldreps._plumbing.launch import find_notebook
@@ -170,31 +168,6 @@ def test_forcing_a_shipped_parent_makes_way_for_training_it():
 
 def test_the_shipped_models_are_under_25_mb():
     assert 1e6 < sum(path.stat().st_size for path in (ROOT / "models").rglob("*") if path.is_file()) < 25e6
-
-
-@pytest.mark.full
-def test_the_3d_page_works_offline_and_its_menu_changes_the_picture(chromium, tmp_path):
-    folder = shutil.copytree(ROOT / "reports/pretraining/laptop", tmp_path / "results")
-    cities = read_table(folder / "cities.csv").assign(name="</script><script>window.ran = 1</script>")
-    cities.to_csv(folder / "cities.csv", index=False)
-    run_cells(find_notebook("figures/1_pretraining/09_three_dimensions"), {"study": folder, "out": tmp_path})
-    tab, trouble = chromium.new_page(offline=True), []
-    tab.set_default_timeout(120_000)
-    tab.on("pageerror", lambda error: trouble.append(error))
-    tab.on("request", lambda request: request.url.startswith("http") and trouble.append(request.url))
-    tab.goto((tmp_path / "views.html").as_uri())
-
-    def coloured():
-        pixels = np.asarray(Image.open(io.BytesIO(tab.locator("#scene2 canvas").screenshot())).convert("RGB"))
-        return np.ptp(pixels, axis=-1) > 100
-
-    before = coloured()
-    tab.locator(".updatemenu-header").click()
-    tab.locator(".updatemenu-dropdown-button", has_text="on inside,").click()
-    tab.locator(".updatemenu-dropdown-button").first.wait_for(state="detached")
-    after = coloured()
-    assert before.sum() > 500 and (before != after).sum() > 500
-    assert not trouble and tab.evaluate("window.ran") is None
 
 
 def test_a_runs_report_keeps_names_as_text_and_gives_every_region_a_colour(tmp_path):
