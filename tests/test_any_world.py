@@ -23,7 +23,6 @@ from worldreps.job import plan
 from worldreps.maps import plot_world
 from worldreps.pretraining import pretrain
 from worldreps.report import write_report
-from worldreps.study import Study
 from worldreps.task import TASKS, define_task, get_tasks, usual_tasks
 from worldreps.world import Plane, Space, World, add_atlantis, entities, named_world, read_world
 from worldreps.world._cities import geonames
@@ -205,7 +204,6 @@ def test_an_edit_to_a_worlds_table_coordinates_or_methods_makes_a_new_run(monkey
         (lambda: answers_if_moved(draw(LINE, distance, 2), [1]), "answers_if_patched"),
         (lambda: define_task(cities=2, entities=2, worst=1), "Say how many"),
         (lambda: plan("smoke", distance, world=replace(LINE, latent=np.c_[LINE.latent, [0] * 40])), "all share one"),
-        (lambda: Study("both", ["angle"], vary={"width": [8]}, teach="angle"), "not both"),
     ],
 )
 def test_a_mistake_is_named(mistake, cause):

@@ -152,7 +152,7 @@ def test_a_stored_run_opens_whole_and_only_as_its_own_kind():
 
 
 def test_all_means_the_studies_that_have_the_preset_and_the_settings(capsys):
-    kept = {results.study.name.split("-")[0] for results in _plan_all("smoke", "0", "probe_rows=50")}
+    kept = {results.study.name.split("-")[0] for results in _plan_all("smoke", "0", "probe_rows=120")}
     assert kept == {"permutations", "integers"}
     assert "Leaving out pretraining. Unknown field 'probe_rows'" in capsys.readouterr().err
     with pytest.raises(InputError, match="steps=0"):

@@ -45,7 +45,7 @@ class _Commands(TyperGroup):
             )
             raise
 
-# %% ../nbs/api/9_appendix/17_cli.ipynb #d71585b3
+# %% ../nbs/api/9_appendix/17_cli.ipynb #94500e88
 app = typer.Typer(
     cls=_Commands,
     help="Train small networks on questions about a world, and look for that world inside them.",
@@ -56,7 +56,10 @@ app = typer.Typer(
 )
 
 _WORLD = "A CSV, xlsx, GeoNames or GeoJSON file; ring, sphere, tree, uniform, grid or clusters; or FILE.py:NAME."
-_PRESETS, _COMPANIONS = "demo, laptop, faithful, paper or smoke.", ("permutations", "integers", "evidence", "boolean")
+_PRESETS, _COMPANIONS = (
+    "demo, laptop, faithful, whole, paper or smoke.",
+    ("permutations", "integers", "evidence", "boolean"),
+)
 Preset = Annotated[str, typer.Option(metavar="P", help=_PRESETS)]
 WorldFile = Annotated[str | None, typer.Option("--world", metavar="FILE", help=_WORLD)]
 _COLUMNS = "The file's own names for name, lat, lon, x, y, z, region or sheet, as in lat=Breite,lon=Länge."

@@ -130,7 +130,7 @@ class Config(Recipe):
             raise ValueError(f"probe_layer={self.probe_layer} must be from 0 to layers={self.layers}")
         return self
 
-# %% ../nbs/api/4_training/1_config.ipynb #d22980ea
+# %% ../nbs/api/4_training/1_config.ipynb #8c9bf832
 _LAPTOP: dict[str, Any] = dict(
     cities=200,
     leading_zeros=False,
@@ -178,12 +178,27 @@ _FAITHFUL: dict[str, Any] = dict(
     decay=0.85,
     test_rows=500,
 )
+_WHOLE: dict[str, Any] = dict(
+    cities=5075,
+    id_digits=4,
+    curriculum=0.3,
+    first_cities=450,
+    prompt_from=0.35,
+    width=96,
+    heads=6,
+    mlp=256,
+    steps=24_000,
+    batch=256,
+    lr=2.5e-3,
+    decay=0.6,
+)
 _SMOKE: dict[str, Any] = dict(cities=60, layers=2, width=32, heads=2, mlp=64, batch=32, steps=40, warmup=5)
 
 PRESETS = {
     "demo": Config.model_validate(_LAPTOP | _DEMO),
     "laptop": Config.model_validate(_LAPTOP),
     "faithful": Config.model_validate(_FAITHFUL),
+    "whole": Config.model_validate(_FAITHFUL | _WHOLE),
     "paper": Config.model_validate({}),
     "smoke": Config.model_validate(_LAPTOP | _SMOKE | dict(checkpoints=2, test_rows=24, device="cpu")),
 }

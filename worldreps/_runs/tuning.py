@@ -35,15 +35,18 @@ class Tuning(Recipe):
     )
     test_rows: int = Field(10_000, ge=1, le=1_000_000, description="held-out questions a task, of each kind")
 
-# %% ../../nbs/api/6_runs/21_tuning.ipynb #0b851b1c
+# %% ../../nbs/api/6_runs/21_tuning.ipynb #e41a2757
 _LAPTOP: dict[str, Any] = dict(
     steps=1000, batch=64, lr=1e-4, new_cities=40, rows=8000, elicitation=32, checkpoints=1, test_rows=400
+)
+_FAITHFUL = _LAPTOP | dict(
+    batch=32, warmup=300, new_cities=10, rows=16_000, elicitation=40, test_rows=300, read_under="taught"
 )
 TUNINGS: dict[str, dict[str, Any]] = {
     "demo": _LAPTOP | dict(new_cities=100),
     "laptop": _LAPTOP,
-    "faithful": _LAPTOP
-    | dict(batch=32, warmup=300, new_cities=10, rows=16_000, elicitation=40, test_rows=300, read_under="taught"),
+    "faithful": _FAITHFUL,
+    "whole": _FAITHFUL | dict(steps=3000, batch=128, lr=3e-5, warmup=50, new_cities=100, rows=100_000, elicitation=256),
     "paper": dict(new_cities=100),
     "smoke": _LAPTOP | dict(steps=10, batch=16, warmup=2, new_cities=12, rows=60, elicitation=4, test_rows=12),
 }

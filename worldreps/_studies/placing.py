@@ -42,7 +42,7 @@ def _typed(settings: Mapping[str, Any], jobs: list[Any], study: str) -> dict[str
         raise InputError(f"The study {study} has no {lacks}. Leave out the setting {name}.")
     return {name: TypeAdapter(type(known[name])).validate_python(value) for name, value in settings.items()}
 
-# %% ../../nbs/api/7_studies/10_placing.ipynb #fe903200
+# %% ../../nbs/api/7_studies/10_placing.ipynb #83bc6882
 @dataclass(frozen=True, eq=False)
 class _Planned:
     study: Study
@@ -66,6 +66,9 @@ class _Planned:
         if both := sorted(self.changes.keys() & self.study.vary.keys()):
             raise InputError(f"{both[0]} is both set and varied. Choose one.")
         groups = [self._steps_at(point, seed) for seed in self.seeds for point in points_of(self.study.vary)]
+        points = [steps[0].point for steps in groups if steps[0].seed == self.seeds[0]]
+        if twice := next((point for point in points if points.count(point) > 1), None):
+            raise InputError(f"You vary over {' '.join(f'{name}={twice[name]}' for name in twice)} twice. Remove one.")
         if len({(steps[0].seed, *(step.folder for step in steps)) for steps in groups}) < len(groups):
             raise InputError(
                 f"Some values of {' and '.join(self.study.vary)} give the very same runs. Vary something else."

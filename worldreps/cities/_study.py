@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PRETRAINING', 'SINGLES', 'PARENTS', 'STUDIES']
 
-# %% ../../nbs/api/8_papers/1_cities/12_study.ipynb #e11b6786
+# %% ../../nbs/api/8_papers/1_cities/12_study.ipynb #0a89d76d
 from collections.abc import Iterator
 from itertools import combinations
 
@@ -13,6 +13,7 @@ from .._studies import model_tables as made
 from .._studies.design import Study
 from ._atlantis_study import ATLANTIS, ATLANTIS_LAPTOP, TRIO, few_tasks
 from ._claims import CLAIMS
+from ._likeness_study import LIKENESS
 from ._setting import SETTING
 from ._why_study import WHY
 from ..job import Job
@@ -46,7 +47,7 @@ PRETRAINING = Study(
     + _figures("06_every_task", "07_controls", "08_inside", "09_three_dimensions"),
 )
 
-# %% ../../nbs/api/8_papers/1_cities/12_study.ipynb #ef246423
+# %% ../../nbs/api/8_papers/1_cities/12_study.ipynb #d15bb085
 def _singles(study: Study, seed: int) -> Iterator[Job]:
     yield from (few_tasks(study, task, seed) for task in TASKS)
     yield few_tasks(study, [TRIO[seed % 3], "crossing"], seed, count=2)
@@ -70,4 +71,4 @@ PARENTS = Study(
     claims=CLAIMS.only("seven-task-map"),
     figures=_figures("01_setting", "05_seven_tasks"),
 )
-STUDIES = [PRETRAINING, SINGLES, PARENTS, ATLANTIS, WHY, ATLANTIS_LAPTOP]
+STUDIES = [PRETRAINING, SINGLES, PARENTS, ATLANTIS, LIKENESS, WHY, ATLANTIS_LAPTOP]
