@@ -17,13 +17,16 @@ from .._plumbing.files import at_step, write_file
 from .stored import Stored
 from ..errors import InputError
 
-# %% ../../nbs/api/6_runs/07_callbacks.ipynb #8ab90dc5
+# %% ../../nbs/api/6_runs/07_callbacks.ipynb #4c1404bf
 Callback = Callable[[int, Any, Mapping[str, float]], Mapping[str, Any] | None]
 
 
 def _numbers(returned: Any, measures: Mapping[str, float]) -> dict[str, float]:
     try:
-        numbers = {str(name): float(value) for name, value in ({} if returned is None else returned).items()}
+        numbers = {
+            str(name): float(value.item() if hasattr(value, "item") else value)
+            for name, value in ({} if returned is None else returned).items()
+        }
     except (AttributeError, TypeError, ValueError, RuntimeError):
         raise InputError("A callback must return nothing, or single numbers by name, such as {'norm': 1.5}.") from None
     if taken := sorted(numbers.keys() & {*measures, "step", "seconds", "cpu_seconds", "train_loss"}):

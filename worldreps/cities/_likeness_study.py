@@ -22,7 +22,7 @@ CHANGES: dict[str, dict[str, Any]] = {
     "no curriculum": {"curriculum": 0},
 }
 
-# %% ../../nbs/api/8_papers/1_cities/10_likeness_study.ipynb #2839607b
+# %% ../../nbs/api/8_papers/1_cities/10_likeness_study.ipynb #f3369a37
 _LESSON = {"new_cities": 40, "steps": 2000, "batch": 64, "elicitation": 100}
 
 
@@ -36,7 +36,7 @@ def _jobs(study: Study, seed: int) -> Iterator[Any]:
 
 LIKENESS = Study(
     "atlantis-likeness",
-    about="Parents that each drop one of our departures from the paper, taught Atlantis through angle and through distance.",
+    about="Parents of several recipes, each taught Atlantis through angle and through distance.",
     preset="faithful",
     seeds=(100,),
     jobs=_jobs,
