@@ -65,6 +65,20 @@ def test_a_misspelt_question_gets_no_answer(name, slips, tmp_path):
         name_representations(["Paris"], tmp_path)
 
 
+@pytest.mark.parametrize(("name", "step", "wider"), [("demo", None, 8), ("demo", 0, 8), ("laptop", None, 0)])
+def test_an_export_gives_our_probabilities_and_activations(name, step, wider, tmp_path):
+    run = load(name)
+    ours, theirs = run.model(step), AutoModelForCausalLM.from_pretrained(export(run, tmp_path, step))
+    questions = draw(run.world, run.task("inside"), 50)
+    tokens = torch.as_tensor(run.tokenizer.prompts(run.world, questions.task, questions.cities))
+    (logits, cache), output = ours.run_with_cache(tokens), theirs(tokens, output_hidden_states=True)
+    assert torch.allclose(output.logits.softmax(-1)[..., : logits.shape[-1]], logits.softmax(-1), atol=1e-4)
+    assert theirs.config.hidden_size == run.config.width + wider
+    assert torch.allclose(output.hidden_states[2][..., : run.config.width], cache["resid.2"], atol=1e-3)
+    halved = theirs.bfloat16()(tokens).logits.float().softmax(-1)
+    assert halved[..., logits.shape[-1] :].sum() < 1e-6
+
+
 def test_another_network_is_not_exported():
     with pytest.raises(InputError, match="another network"):
         to_qwen2(torch.nn.GRU(4, 4))

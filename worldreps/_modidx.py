@@ -1512,6 +1512,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                  'worldreps.prose.trials_of': ('api/7_studies/prose.html#trials_of', 'worldreps/prose.py')},
             'worldreps.qwen2': { 'worldreps.qwen2._as_decoder': ('api/9_appendix/qwen2.html#_as_decoder', 'worldreps/qwen2.py'),
                                  'worldreps.qwen2._check_twin': ('api/9_appendix/qwen2.html#_check_twin', 'worldreps/qwen2.py'),
+                                 'worldreps.qwen2._never_writing': ('api/9_appendix/qwen2.html#_never_writing', 'worldreps/qwen2.py'),
                                  'worldreps.qwen2._qwen2_name': ('api/9_appendix/qwen2.html#_qwen2_name', 'worldreps/qwen2.py'),
                                  'worldreps.qwen2._their_config': ('api/9_appendix/qwen2.html#_their_config', 'worldreps/qwen2.py'),
                                  'worldreps.qwen2._their_tokenizer': ('api/9_appendix/qwen2.html#_their_tokenizer', 'worldreps/qwen2.py'),

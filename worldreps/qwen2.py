@@ -78,7 +78,22 @@ def _their_config(shape: Architecture) -> Any:
         use_cache=False,
     )
 
-# %% ../nbs/api/9_appendix/14_qwen2.ipynb #c90e8295
+# %% ../nbs/api/9_appendix/14_qwen2.ipynb #e1284890
+def _never_writing(twin: Any, first: int) -> Any:
+    """A wider copy of `twin`, which gives no probability to the tokens from `first` on."""
+    config, width = copy.deepcopy(twin.config), twin.config.hidden_size
+    config.hidden_size += width // config.num_attention_heads
+    config.num_attention_heads = config.num_key_value_heads = config.num_attention_heads + 1
+    share, constant = width / config.hidden_size, (EPSILON * width / 2) ** 0.5
+    config.rms_norm_eps = EPSILON * share / 2
+    weights = (wider := type(twin)(config)).state_dict()
+    for name, weight in twin.state_dict().items():
+        weights[name].zero_()[tuple(map(slice, weight.shape))] = weight * (share**0.5 if "norm" in name else 1)
+    weights["model.embed_tokens.weight"][:, width], weights["model.norm.weight"][width] = constant, 1e3
+    weights["lm_head.weight"][first:, width] = -3e4  # float16 can hold this
+    return wider
+
+# %% ../nbs/api/9_appendix/14_qwen2.ipynb #a6bb0770
 def _as_decoder(model: torch.nn.Module) -> Decoder:
     if not isinstance(model, Decoder):
         raise InputError(
@@ -96,10 +111,11 @@ def to_qwen2(model: torch.nn.Module) -> Any:
     twin = Qwen2ForCausalLM(_their_config(model.shape))
     weights = {_qwen2_name(name): weight for name, weight in model.state_dict().items()}
     head = weights["lm_head.weight"]
-    weights["lm_head.weight"] = torch.cat([head, head.mean(0).expand(model.shape.vocabulary - len(head), -1)])
+    weights["lm_head.weight"] = torch.nn.functional.pad(head, (0, 0, 0, model.shape.vocabulary - len(head)))
     if {name: w.shape for name, w in twin.state_dict().items()} != {name: w.shape for name, w in weights.items()}:
         raise InputError(_NOT_QWEN2.format("has other weights"))
     twin.load_state_dict(weights)
+    twin = _never_writing(twin, len(head)) if len(head) < model.shape.vocabulary else twin
     _check_twin(model, twin.to(head.device))
     return twin
 
@@ -149,11 +165,10 @@ def _write_card(run: Run, step: int, folder: Path) -> None:
     write_file(folder / "cities.csv", run.world.to_csv())
     write_json(folder / "worldreps.json", {"format": 1, **about, "max_new_tokens": lengths})
 
-# %% ../nbs/api/9_appendix/14_qwen2.ipynb #a56374d1
+# %% ../nbs/api/9_appendix/14_qwen2.ipynb #f59a0236
 def _write_model(model: Decoder, twin: Any, folder: Path) -> None:
     for config in twin.config, twin.generation_config:
         config.use_cache, config.pad_token_id, config.bos_token_id, config.eos_token_id = True, PAD, BOS, EOS
-    twin.generation_config.suppress_tokens = list(range(model.head.out_features, model.shape.vocabulary)) or None
     twin.save_pretrained(folder)
     config = json.loads((folder / "config.json").read_text("utf-8"))  # transformers 4 ignores rope_parameters
     write_json(folder / "config.json", config | {"rope_theta": model.shape.rope_base})
