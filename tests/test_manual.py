@@ -94,7 +94,8 @@ def test_each_command_works_in_small(line, tmp_path, monkeypatch, no_kernel, pat
         re.sub(r" --preset \w+", "", line) if re.match("worldreps (run|sweep)", line) else line
     )
     words = [re.sub(r"^steps=\d+", "steps=2", word) for word in words]
-    small = {"run": ["--preset", "smoke", "--set", "steps=2"], "sweep": ["--preset", "smoke", "--dry-run"]}
+    small = {"run": ["--preset", "smoke", "--set", "steps=2"], "sweep": ["--dry-run"]}
+    small["sweep"] += [] if "own_study" in line else ["--preset", "smoke"]  # that study has only one preset
     small["sweep"] += [] if "--seeds" in words else ["--seeds", "0"]
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("worldreps.training.Stepper.pace", lambda *given: 0.01)  # a dry run's estimate takes seconds

@@ -5,15 +5,17 @@
 # %% auto #0
 __all__ = ['CHANGES', 'LIKENESS']
 
-# %% ../../nbs/api/8_papers/1_cities/10_likeness_study.ipynb #442cfb17
+# %% ../../nbs/api/8_papers/1_cities/10_likeness_study.ipynb #bbc30f83
 from collections.abc import Iterator
 from typing import Any
 
 from .._runs.transfer import transfer
+from .._runs.tuning import TUNINGS
 from .._studies.design import Study
 from .._studies.finetune_tables import per_run, run_record
 from .._studies.model_tables import score_rows
 from .._studies.tables import every_run
+from ..config import PRESETS
 
 # %% ../../nbs/api/8_papers/1_cities/10_likeness_study.ipynb #af9b1e9d
 CHANGES: dict[str, dict[str, Any]] = {
@@ -22,15 +24,16 @@ CHANGES: dict[str, dict[str, Any]] = {
     "no curriculum": {"curriculum": 0},
 }
 
-# %% ../../nbs/api/8_papers/1_cities/10_likeness_study.ipynb #f3369a37
+# %% ../../nbs/api/8_papers/1_cities/10_likeness_study.ipynb #dd21ad66
 _LESSON = {"new_cities": 40, "steps": 2000, "batch": 64, "elicitation": 100}
 
 
 def _jobs(study: Study, seed: int) -> Iterator[Any]:
     in_full = study.preset == "faithful"
-    precision, lesson = ({"precision": "bfloat16"}, _LESSON) if in_full else ({}, {})
-    for role, changes in CHANGES.items():
-        yield role, (parent := study.plan("all", seed, **precision | changes))
+    recipes = {role: (changes, _LESSON if in_full else {}) for role, changes in CHANGES.items()}
+    recipes |= {"whole": (dict(PRESETS["whole"]), TUNINGS["whole"])} if in_full else {}
+    for role, (changes, lesson) in recipes.items():
+        yield role, (parent := study.plan("all", seed, **changes | ({"precision": "bfloat16"} if in_full else {})))
         yield from ((role, study.on_island(parent, task, **lesson)) for task in ("angle", "distance"))
 
 
