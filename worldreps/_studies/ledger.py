@@ -39,7 +39,7 @@ def _verdicts(sweep: Sweep, found: Findings) -> Iterator[dict[str, Any]]:
                 who | judge(found.at(point), claim, rule) | {f"at {setting}": value for setting, value in point.items()}
             )
 
-# %% ../../nbs/api/7_studies/12_ledger.ipynb #cb46073a
+# %% ../../nbs/api/7_studies/12_ledger.ipynb #4fbd1bc2
 def enter(sweep: Sweep, command: str = "") -> None:
     """Save a folder's verdicts, and then what made it."""
     study, path = sweep.study, sweep.folder / "verdicts.csv"
@@ -53,7 +53,7 @@ def enter(sweep: Sweep, command: str = "") -> None:
     before = path.read_bytes() if path.exists() and (sweep.folder / "about.json").exists() else None
     rows = list(_verdicts(sweep, Findings(sweep.folder, about=about)))
     write_table(path, pd.DataFrame(rows or {name: [] for name in COLUMNS + _DETAILS}))
-    credit = read_about(sweep.folder)["commit"] if before == path.read_bytes() else commit()
+    credit = read_about(sweep.folder)["commit"] if rows and before == path.read_bytes() else commit()
     write_json(sweep.folder / "about.json", about | {"commit": credit})
 
 
