@@ -24,16 +24,22 @@ CHANGES: dict[str, dict[str, Any]] = {
     "no curriculum": {"curriculum": 0},
 }
 
-# %% ../../nbs/api/8_papers/1_cities/10_likeness_study.ipynb #dd21ad66
+# %% ../../nbs/api/8_papers/1_cities/10_likeness_study.ipynb #715da348
 _LESSON = {"new_cities": 40, "steps": 2000, "batch": 64, "elicitation": 100}
 
 
+def _recipes(preset: str) -> dict[str, tuple[dict[str, Any], dict[str, Any]]]:
+    """Each parent's changes to the preset, and those of its fine-tunes."""
+    if preset != "faithful":
+        return {role: (changes, {}) for role, changes in CHANGES.items()}
+    fast = {"precision": "bfloat16"}
+    recipes = {role: (changes | fast, _LESSON) for role, changes in CHANGES.items()}
+    return recipes | {"whole": (dict(PRESETS["whole"]) | fast, TUNINGS["whole"])}
+
+
 def _jobs(study: Study, seed: int) -> Iterator[Any]:
-    in_full = study.preset == "faithful"
-    recipes = {role: (changes, _LESSON if in_full else {}) for role, changes in CHANGES.items()}
-    recipes |= {"whole": (dict(PRESETS["whole"]), TUNINGS["whole"])} if in_full else {}
-    for role, (changes, lesson) in recipes.items():
-        yield role, (parent := study.plan("all", seed, **changes | ({"precision": "bfloat16"} if in_full else {})))
+    for role, (changes, lesson) in _recipes(study.preset).items():
+        yield role, (parent := study.plan("all", seed, **changes))
         yield from ((role, study.on_island(parent, task, **lesson)) for task in ("angle", "distance"))
 
 
