@@ -52,7 +52,7 @@ class BaseRecipe(BaseModel):
     clip: float = Field(1.0, gt=0, description="the largest norm of the gradient")
     checkpoints: int = Field(20, ge=1, description="how many, evenly spaced, besides the untrained model")
     precision: Literal["float32", "bfloat16", "auto"] = Field(
-        "float32", description="of matrix products in training; auto is bfloat16 on a CPU that computes in it"
+        "float32", description="of matrix products in training; auto is bfloat16 or int16 if the CPU gains by it"
     )
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto takes a GPU if there is one")
 

@@ -27,7 +27,7 @@ from ._runs.base_job import BaseJob, Fit, device_of
 from ._runs.batches import SAMPLINGS, Batches, check_trainable, to_batch
 from ._runs.choosing import Where, get_world, kept, world_flags
 from ._runs.edits import part_of
-from ._runs.folders import check_seed, digest
+from ._runs.folders import check_seed, digest, read_record
 from ._runs.models import check_language, get_model, language_recipe, name_of_model
 from ._runs.naming import Spec, seed_from
 from ._runs.readings import analysed, read_map
@@ -53,7 +53,7 @@ from .task import Task, Tasks, briefly, get_tasks, known_tasks, usual_tasks
 from .tokens import Tokenizer, make_tokenizer
 from .training import Loss, choose_device
 from .training._fast import choose_loss, for_gpu
-from .training._loop import in_bfloat16
+from .training._loop import precision_of
 from .training._loss import Batch
 from .training._optimizers import rate
 from .world import World, as_data
@@ -140,7 +140,7 @@ class _Training(_Questions):
         if {"model", "loss", "training"} & set(map(part_of, self.edits)):
             return "plain", self.loss
         return choose_loss(
-            model, self.held_out.tokens.shape[1], config.compile, config.tree, in_bfloat16(config, device_of(model))
+            model, self.held_out.tokens.shape[1], config.compile, config.tree, precision_of(config, device_of(model))
         )
 
     def schedule(self, step: int, recipe: BaseRecipe) -> float:
@@ -179,11 +179,11 @@ class _Keeping(_Training):
         write_file(folder / "vocabulary.json", json.dumps(getattr(self.tokenizer, "names", self.tokenizer.vocabulary)))
         curves = fit(partial(self.save_map, model, folder))
         write_json(folder / "examples.json", evaluation.examples(model.eval(), self.tokenizer, self.tests))
-        return curves, _metrics(self, curves)
+        return curves, _metrics(self, curves, read_record(folder)["attempts"][-1]["path"])
 
 
-def _metrics(job: _Questions, curves: pd.DataFrame) -> dict[str, Any]:
-    first, last = curves.iloc[0], curves.iloc[-1]
+def _metrics(job: _Questions, curves: pd.DataFrame, path: str) -> dict[str, Any]:
+    first, last, precision = curves.iloc[0], curves.iloc[-1], precision_of(job.config, choose_device(job.config))
     guesses = [draw(job.world, test.task, 2000, strategy=SAMPLINGS[job.config.sampling]).guess() for test in job.tests]
     return {
         "probe_r2": last.get("probe_r2"),
@@ -197,7 +197,7 @@ def _metrics(job: _Questions, curves: pd.DataFrame) -> dict[str, Any]:
         "examples_per_second": job.config.steps * job.config.batch / last["seconds"],
         "preset": job.preset,
         "seed": job.seed,
-        "precision": "bfloat16" if in_bfloat16(job.config, choose_device(job.config)) else "float32",
+        "precision": "float32" if precision == "int16" and precision not in path else precision,
     } | {kind: shares for kind in ("recall", "unparsed") if (shares := _by_task(last, kind, job.names))}
 
 

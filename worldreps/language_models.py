@@ -21,7 +21,7 @@ import torch
 from .errors import InputError, check_extra
 from .model._adapted import Adapted
 from .sentences import Sentences, make_sentences
-from .training._loop import choose_device, in_bfloat16
+from .training._loop import choose_device, precision_of
 from .world import World
 
 # %% ../nbs/api/9_appendix/15_language_models.ipynb #0c210ef6
@@ -217,7 +217,7 @@ class LanguageModel:
         """A copy that can be trained and probed."""
         model, tokenizer, *_ = self.base
         start = next((each for each in (tokenizer.bos_token_id, tokenizer.eos_token_id) if each is not None), 0)
-        return Adapted(model, start, config.lora_rank, in_bfloat16(config, choose_device(config)))
+        return Adapted(model, start, config.lora_rank, precision_of(config, choose_device(config)) == "bfloat16")
 
 # %% ../nbs/api/9_appendix/15_language_models.ipynb #1b6edc76
 def tiny_model(seed: int = 0) -> LanguageModel:

@@ -12,7 +12,7 @@ from itertools import combinations
 
 from .._studies import model_tables as made
 from .._studies.design import Study
-from ._atlantis_study import ATLANTIS, ATLANTIS_LAPTOP, ATLANTIS_WHOLE, TRIO, few_tasks
+from ._atlantis_study import ATLANTIS, ATLANTIS_LAPTOP, ATLANTIS_WHOLE
 from ._claims import CLAIMS
 from ._likeness_study import LIKENESS
 from ._setting import SETTING
@@ -61,20 +61,27 @@ MEASURED = Study(
 )
 
 # %% ../../nbs/api/8_papers/1_cities/12_study.ipynb #b2368f94
+_STEPS_ALONE = {"distance": 7000, "angle": 14_000}
+
+
 def _singles(study: Study, seed: int) -> Iterator[Job]:
-    yield from (few_tasks(study, task, seed) for task in TASKS)
-    yield few_tasks(study, [TRIO[seed % 3], "crossing"], seed, count=2)
+    for task, steps in _STEPS_ALONE.items():
+        recipe = {"steps": steps, "decay": 0.3, "checkpoints": steps // 500}
+        yield study.plan(task, seed, **(recipe if study.preset == "whole" else {}))
 
 
 SINGLES = Study(
     "pretraining-singles",
-    about="Each task alone, and crossing beside another on each seed, with the paper's loss and no curriculum.",
-    preset="faithful",
+    about="Distance alone and angle alone, on all 5,075 cities, with the paper's loss and no curriculum.",
+    preset="whole",
+    seeds=(3, 4, 5),
     jobs=_singles,
-    tables=[*made.RECORDS, *_SINGLES, made.SHAPES, *SETTING],
-    claims=CLAIMS.without("seven-task-map", *(name for name in CLAIMS if name.startswith("multitask-convergence"))),
-    figures=_figures("02_a_map_forms", "03_tasks_shape_the_map", "06_every_task"),
+    tables=[made.MODELS, made.SCORES, *_SINGLES, made.SHAPES, *SETTING],
+    claims=CLAIMS.only("map-emerges", "probe-leads-accuracy", "task-shapes-geometry", "threads-and-sheets"),
+    figures=_figures("02_a_map_forms", "03_tasks_shape_the_map"),
 )
+
+# %% ../../nbs/api/8_papers/1_cities/12_study.ipynb #fb6237d7
 PARENTS = Study(
     "pretraining-faithful",
     ["all"],

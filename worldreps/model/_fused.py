@@ -99,13 +99,14 @@ INLINE void turn(float *restrict x, const float *restrict angles, float way, flo
 # %% ../../nbs/api/9_appendix/09_fused.ipynb #0e371a9a
 _SPACING = r"""
 #define HEADS (W * H / A)
+typedef int32_t group __attribute__((vector_size(4 * H), aligned(4), may_alias));  /* a number of every head */
+#define GROUP(pointer) (*(group *)(pointer))
 INLINE void widen(float *x, int64_t n) {
-    if (HEADS < H) for (int64_t i = n / HEADS - 1; i >= 0; i--) {
-        float group[H] = {0};
-        memcpy(group, x + i * HEADS, 4 * HEADS), memcpy(x + i * H, group, 4 * H);
-    }
+    group real;
+    EACH(head, H) real[head] = -(head < HEADS);
+    if (HEADS < H) for (int64_t i = n / HEADS - 1; i >= 0; i--) GROUP(x + i * H) = GROUP(x + i * HEADS) & real;
 }
-INLINE void narrow(float *x, int64_t n) { if (HEADS < H) EACH(i, n / HEADS) memmove(x + i * HEADS, x + i * H, 4 * H); }
+INLINE void narrow(float *x, int64_t n) { if (HEADS < H) EACH(i, n / HEADS) GROUP(x + i * HEADS) = GROUP(x + i * H); }
 """
 
 # %% ../../nbs/api/9_appendix/09_fused.ipynb #99a69d04
@@ -369,19 +370,19 @@ class _Loss(torch.autograd.Function):
         return total if outer[0] == 1 else total * outer[0], None, None, None, None, None
 
 # %% ../../nbs/api/9_appendix/09_fused.ipynb #87c00563
-def compile_for(layers: Layers, bfloat16: bool = False) -> ctypes.CDLL | None:
+def compile_for(layers: Layers, precision: str = "float32") -> ctypes.CDLL | None:
     """The code for a model's shape, or None if its sizes do not fill our vectors or this machine cannot build it."""
     sizes = layers.sizes
     if layers.heads > 8 or any(sizes[name] % 16 for name in "WAM") or sizes["W"] > 512:
         return None
     parts = [_SHAPES, _NORM, _ACTIVATION, _ROTARY, _SPACING, _ATTEND, _ATTEND_BACK]
     parts += [_BLOCK, _BLOCK_BACK, _SURPRISE, _LEARN, _SHARE]
-    return build("".join(parts), **sizes, BF16=int(bfloat16))
+    return build("".join(parts), **sizes, BF16=int(precision == "bfloat16"), INT16=int(precision == "int16"))
 
 # %% ../../nbs/api/9_appendix/09_fused.ipynb #ec0eb728
-def fused_loss(layers: Layers, tokens: Tensor, weights: Tensor) -> Tensor:
-    """The weighted mean cross-entropy of each token, given those before it. Autocast makes its products bfloat16."""
-    sizes, library = layers.sizes, compile_for(layers, torch.is_autocast_enabled("cpu"))
+def fused_loss(layers: Layers, tokens: Tensor, weights: Tensor, precision: str = "float32") -> Tensor:
+    """The weighted mean cross-entropy of each token, given those before it, with products in some `precision`."""
+    sizes, library = layers.sizes, compile_for(layers, precision)
     text, scored = tokens.numpy(), weights.numpy() * (np.arange(tokens.shape[1]) > 0)
     if not library or layers.head.dtype != torch.float32 or len(layers.positions) < tokens.shape[1] - 1:
         raise TypeError("The fused loss needs a compiler, sizes that fit, and float32.")

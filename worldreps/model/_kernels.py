@@ -64,7 +64,7 @@ _VECTORS = r"""
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
-#ifdef __AVX512F__
+#if __AVX512F__ && !INT16
 #define LANES 16
 #define EVERY_LANE(f) \
     {f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)}
@@ -75,6 +75,7 @@ _VECTORS = r"""
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 #define AT(pointer) (*(vec *)(pointer))
+#define SQUARE(pointer) (AT(pointer) * AT(pointer))
 #define EACH(i, n) for (int64_t i = 0; i < (n); i++)
 #define EACH_VEC(i, n) for (int64_t i = 0; i < (n); i += LANES)
 #define UNROLLED(i, n) _Pragma("GCC unroll 32") EACH(i, n)
@@ -110,13 +111,17 @@ INLINE vec exponential(vec given) {
 
 # %% ../../nbs/api/9_appendix/08_kernels.ipynb #2ec98d83
 _PATCH = r"""
-typedef struct { float *at; int64_t down; } rows;  /* where the first is, and the floats from one to the next */
+typedef struct { float *at; int64_t down; float *units; } rows;  /* `down` is the floats from one row to the next */
 #define ROW(x, i) ((x).at + (i) * (x).down)
 static const rows NOTHING = {0};
 
 typedef float held __attribute__((vector_size(4 * LANES)));  /* aliases nothing, and so can stay in a register */
+#define PAIRED (BF16 || INT16)
 #if BF16
 #define MULTIPLY_ADD(sum, a, b) __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#elif INT16
+#define MULTIPLY_ADD(sum, a, b) \
+    ({ held two; __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(two) : "x"(a), "x"(b)); })
 #else
 #define MULTIPLY_ADD(sum, a, b) sum += (a) * (b)
 #endif
@@ -136,6 +141,8 @@ INLINE void patch(int tall, int wide, int64_t i, int64_t j, int64_t k, rows a, i
         }
         x += along, b.at += b.down;
     } while (--k);
+    if (INT16) CELLS
+        sum[r][v] = __builtin_convertvector((ivec)sum[r][v], held) * AT(b.units + j + v * LANES) * a.units[i + r];
     if (start.at) CELLS sum[r][v] += AT(ROW(start, i + r) + j + v * LANES);
     CELLS AT(ROW(c, i + r) + j + v * LANES) = sum[r][v];
 }
@@ -151,7 +158,7 @@ INLINE int panel_width(int64_t n) {
 /* c (m by n) = start + a (m by k, `along` between columns) times b (k by n). If b.down is 0, b is in panels. */
 static void product(int64_t m, int64_t n, int64_t k, rows a, int64_t along, rows b, rows start, rows c) {
     for (int64_t j = 0, wide = panel_width(n); j < n; j += wide * LANES) {
-        rows panel = b.down ? (rows){b.at + j, b.down} : (rows){b.at + j * k, wide * LANES};
+        rows panel = {b.at + (b.down ? j : j * k), b.down ? b.down : wide * LANES, b.units};
         int64_t i = 0;
         #define PATCHES(tall, w) for (; i + tall <= m; i += tall) patch(tall, w, i, j, k, a, along, panel, start, c)
         #define COLUMN(tall, w) if (wide == w && w <= LANES / 4) { PATCHES(tall, w); PATCHES(4, w); PATCHES(1, w); }
@@ -161,44 +168,84 @@ static void product(int64_t m, int64_t n, int64_t k, rows a, int64_t along, rows
 """
 
 # %% ../../nbs/api/9_appendix/08_kernels.ipynb #3442f9ea
-_PANELS = r"""
+_PAIRS = r"""
 typedef uint32_t bits __attribute__((vector_size(4 * LANES)));
-INLINE vec pair(vec a, vec b) { return (vec)(((bits)a + 0x8000) >> 16 | (((bits)b + 0x8000) & 0xffff0000)); }
 
+INLINE vec pair(vec a, vec b, vec scale) {
+    if (BF16) return (vec)(((bits)a + 0x8000) >> 16 | (((bits)b + 0x8000) & 0xffff0000));
+    return (vec)(((bits)(a * scale + 12582912.f) & 0xffff) | (bits)(b * scale + 12582912.f) << 16);
+}
+
+/* From the sums of squares of n rows or columns to their units, in place, and the inverses of those. */
+INLINE void to_units(float *restrict units, float *restrict scales, int64_t n) {
+    EACH(i, n) units[i] = sqrtf(units[i] + 1e-30f) * (1.f / 30000), scales[i] = 1 / units[i];
+}
+"""
+
+# %% ../../nbs/api/9_appendix/08_kernels.ipynb #1585cbf8
+_PAIRING = r"""
+INLINE void pair_rows(rows out, rows x, int64_t m, int64_t n) {
+    float scales[m];
+    if (INT16) EACH(i, m) {
+        vec first = ZERO, second = ZERO;
+        EACH_VEC(j, n / 2) first += SQUARE(ROW(x, i) + j), second += SQUARE(ROW(x, i) + n / 2 + j);
+        out.units[i] = folded(first + second, 1)[0];
+    }
+    if (INT16) to_units(out.units, scales, m);
+    EACH(i, m) EACH_VEC(j, n / 2)
+        AT(ROW(out, i) + j) = pair(AT(ROW(x, i) + j), AT(ROW(x, i) + n / 2 + j), ZERO + scales[i]);
+}
+
+INLINE void pair_columns(rows out, rows x, int64_t m, int64_t n) {
+    float scales[n];
+    if (INT16) memset(out.units, 0, 4 * n);
+    if (INT16) EACH(i, m) EACH_VEC(j, n) AT(out.units + j) += SQUARE(ROW(x, i) + j);
+    if (INT16) to_units(out.units, scales, n);
+    for (int64_t i = 0; i < m; i += 2) EACH_VEC(j, n) {
+        vec next = i + 1 < m ? AT(ROW(x, i + 1) + j) : ZERO;
+        AT(ROW(out, i / 2) + j) = pair(AT(ROW(x, i) + j), next, AT(scales + j));
+    }
+}
+"""
+
+# %% ../../nbs/api/9_appendix/08_kernels.ipynb #38e91463
+_PANELS = r"""
 INLINE void to_panels(float *restrict out, const float *w, int64_t k, int64_t n, int64_t down, int64_t along) {
+    float *units = out + k / 2 * n, scales[n];
+    if (INT16) memset(units, 0, 4 * n);
+    if (INT16) EACH(l, k) EACH(j, n) units[j] += w[l * down + j * along] * w[l * down + j * along];
+    if (INT16) to_units(units, scales, n);
     #define NEAR(lane) row[(i + lane) * along]
     #define FAR(lane) row[(i + lane) * along + k / 2 * down]
-    for (int64_t j = 0, wide = panel_width(n) * LANES; j < n; j += wide) EACH(l, k >> BF16) {
+    for (int64_t j = 0, wide = panel_width(n) * LANES; j < n; j += wide) EACH(l, k >> PAIRED) {
         const float *row = w + l * down + j * along;
-        if (BF16) EACH_VEC(i, wide) AT(out + i) = pair((vec)EVERY_LANE(NEAR), (vec)EVERY_LANE(FAR));
+        if (PAIRED) EACH_VEC(i, wide)
+            AT(out + i) = pair((vec)EVERY_LANE(NEAR), (vec)EVERY_LANE(FAR), AT(scales + j + i));
         else EACH(i, wide) out[i] = NEAR(0);
         out += wide;
     }
 }
 """
 
-# %% ../../nbs/api/9_appendix/08_kernels.ipynb #bee23003
+# %% ../../nbs/api/9_appendix/08_kernels.ipynb #7c19d56b
 _LINEAR = r"""
 /* y = start + x times the weights */
 static void linear(int64_t m, int64_t in, int64_t out, rows x, float *panels, rows start, rows y, float *spare) {
-    rows paired = {spare, (in / 2 / LANES + 1) * LANES};
-    if (BF16) EACH(i, m) EACH_VEC(j, in / 2)
-        AT(ROW(paired, i) + j) = pair(AT(ROW(x, i) + j), AT(ROW(x, i) + in / 2 + j));
-    product(m, out, in >> BF16, BF16 ? paired : x, 1, (rows){panels, 0}, start, y);
+    float units[m];
+    rows paired = {spare, (in / 2 / LANES + 1) * LANES, units};
+    if (PAIRED) pair_rows(paired, x, m, in);
+    product(m, out, in >> PAIRED, PAIRED ? paired : x, 1, (rows){panels, 0, panels + in / 2 * out}, start, y);
 }
 
 /* From the outputs' gradient g: add to the gradients of the weights and the biases, and give that of the inputs. */
 static void linear_back(int64_t m, int64_t in, int64_t out, rows x, float *panels, rows g, float *dweight, float *dbias,
                         rows dx, float *spare) {
     EACH(i, m) EACH_VEC(j, out) AT(dbias + j) += AT(ROW(g, i) + j);
-    rows paired_x = {spare, in + out + LANES}, paired_g = {spare + in, in + out + LANES}, sums = {dweight, in};
-    if (BF16) for (int64_t i = 0; i < m; i += 2) {
-        #define PAIRS(x, n) EACH_VEC(j, n) AT(ROW(paired_##x, i / 2) + j) = \
-            pair(AT(ROW(x, i) + j), pick((ivec){0} - (i + 1 < m), AT(ROW(x, i + 1) + j), ZERO))
-        PAIRS(x, in); PAIRS(g, out);
-    }
-    rows a = BF16 ? paired_g : g;
-    product(out, in, (m + BF16) >> BF16, (rows){a.at, 1}, a.down, BF16 ? paired_x : x, sums, sums);
+    float units[in + out];
+    rows paired_x = {spare, in + out + LANES, units}, paired_g = {spare + in, in + out + LANES, units + in};
+    if (PAIRED) pair_columns(paired_x, x, m, in), pair_columns(paired_g, g, m, out);
+    rows a = PAIRED ? paired_g : g, sums = {dweight, in};
+    product(out, in, (m + PAIRED) >> PAIRED, (rows){a.at, 1, a.units}, a.down, PAIRED ? paired_x : x, sums, sums);
     linear(m, out, in, g, panels, NOTHING, dx, spare);
 }
 """
@@ -207,4 +254,5 @@ static void linear_back(int64_t m, int64_t in, int64_t out, rows x, float *panel
 @cache
 def build(code: str, **constants: float) -> ctypes.CDLL | None:
     """C code as a library, or None (with a warning) if this machine cannot build it."""
-    return _library(_VECTORS + _EXPONENTIAL + _PATCH + _PRODUCT + _PANELS + _LINEAR + code, {"BF16": 0} | constants)
+    tools = _VECTORS + _EXPONENTIAL + _PATCH + _PRODUCT + _PAIRS + _PAIRING + _PANELS + _LINEAR
+    return _library(tools + code, {"BF16": 0, "INT16": 0} | constants)

@@ -92,8 +92,8 @@ def _layers(model: Decoder, length: int) -> Layers:
     return Layers(shape.heads, *tables, *attention, *mlp, model.norm, model.head.weight)
 
 
-def loss_in_c(model: Decoder, batch: Batch) -> Tensor:
-    return fused_loss(_layers(model, batch.tokens.shape[1]), *batch)
+def loss_in_c(model: Decoder, batch: Batch, precision: str = "float32") -> Tensor:
+    return fused_loss(_layers(model, batch.tokens.shape[1]), *batch, precision)
 
 # %% ../../nbs/api/9_appendix/07_fast.ipynb #3476bd65
 class _Widened(TorchFunctionMode):
@@ -139,26 +139,26 @@ def _is_plain(loss: Loss, model: Decoder, length: int, tolerance: float) -> bool
     return agrees(model, plain_loss, loss, batch, tolerance)
 
 # %% ../../nbs/api/9_appendix/07_fast.ipynb #d5e11136
-def _fused_is_plain(model: Decoder, length: int, bfloat16: bool) -> bool:
+def _fused_is_plain(model: Decoder, length: int, precision: str) -> bool:
     """Whether the C code gives the plain loss, in float32 and in the precision that will train."""
     if not _is_plain(loss_in_c, model, length, 1e-3):
         return False
-    halved = torch.autocast("cpu", torch.bfloat16)(loss_in_c)
-    return not bfloat16 or _is_plain(halved, Decoder(model.shape, init_sd=0.02), length, 0.1)
+    rounded = partial(loss_in_c, precision=precision)
+    return precision == "float32" or _is_plain(rounded, Decoder(model.shape, init_sd=0.02), length, 0.1)
 
 # %% ../../nbs/api/9_appendix/07_fast.ipynb #35158b0a
 def choose_loss(
-    model: Decoder, length: int, compiled: bool = True, tree: bool = True, bfloat16: bool = False
+    model: Decoder, length: int, compiled: bool = True, tree: bool = True, precision: str = "float32"
 ) -> tuple[str, Loss]:
     """The fastest way to the loss of `model` on a CPU, for rows of `length` tokens, and its name."""
     if not (tree and model.shape.is_qwen2):
         return "plain", plain_loss
     with in_float64():
         same = _is_plain(tree_loss, model, length, 1e-9)
-    can_fuse = same and compiled and (not bfloat16 or torch.cpu._is_avx512_bf16_supported())
-    if can_fuse and compile_for(_layers(model, length), bfloat16):
-        if _fused_is_plain(model, length, bfloat16):
-            return "fused", loss_in_c
+    can_fuse = same and compiled and (precision != "bfloat16" or torch.cpu._is_avx512_bf16_supported())
+    if can_fuse and compile_for(_layers(model, length), precision):
+        if _fused_is_plain(model, length, precision):
+            return ("fused in int16" if precision == "int16" else "fused"), partial(loss_in_c, precision=precision)
     elif same:
         return "tree", tree_loss
     warnings.warn("The model or the loss differs from its fast path, so the plain, slower one trains.", stacklevel=2)

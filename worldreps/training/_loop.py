@@ -34,9 +34,11 @@ def has_bfloat16() -> bool:
     return any(getattr(torch.cpu, check, bool)() for check in checks)
 
 
-def in_bfloat16(recipe: BaseRecipe, device: torch.device) -> bool:
-    """Whether a recipe's products are in bfloat16 on this device."""
-    return recipe.precision == "bfloat16" or (recipe.precision == "auto" and device.type == "cpu" and has_bfloat16())
+def precision_of(recipe: BaseRecipe, device: torch.device) -> str:
+    """That of a recipe's products on this device: float32, bfloat16 or int16."""
+    if recipe.precision != "auto" or device.type != "cpu":
+        return recipe.precision.replace("auto", "float32")
+    return "bfloat16" if has_bfloat16() else "int16" if torch.backends.cpu.get_cpu_capability() == "AVX2" else "float32"
 
 
 def gpu_works() -> bool:
@@ -80,7 +82,7 @@ class Stepper:
         self.weights = list(model.parameters())
         self.device = self.weights[0].device
         self.optimizers, self.stacked = make_optimizers(model, recipe), is_stack(model)
-        self.halved = in_bfloat16(recipe, self.device)
+        self.halved = precision_of(recipe, self.device) == "bfloat16"
         self.replay: Replay | None = None
 
     def __call__(self, step: int, batch: Any) -> Tensor:
