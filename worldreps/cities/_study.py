@@ -16,7 +16,7 @@ from ._atlantis_study import ATLANTIS, ATLANTIS_LAPTOP, ATLANTIS_WHOLE
 from ._claims import CLAIMS
 from ._likeness_study import LIKENESS
 from ._setting import SETTING
-from ._why_study import WHY
+from ._why_study import WHY, WHY_WHOLE
 from ._width_study import WIDTH
 from ..job import Job
 from ..task import TASKS
@@ -101,4 +101,4 @@ WHOLE = replace(
     figures=_figures("05_seven_tasks"),
 )
 STUDIES = [PRETRAINING, MEASURED, SINGLES, PARENTS, WHOLE]
-STUDIES += [ATLANTIS, ATLANTIS_WHOLE, LIKENESS, WHY, ATLANTIS_LAPTOP, WIDTH]
+STUDIES += [ATLANTIS, ATLANTIS_WHOLE, LIKENESS, WHY, WHY_WHOLE, ATLANTIS_LAPTOP, WIDTH]
