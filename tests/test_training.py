@@ -199,6 +199,14 @@ def test_bfloat16_is_close_to_float32_and_recorded(compiled):
     assert low.metrics["precision"] == low.config.precision == "bfloat16"
 
 
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX2" or not shutil.which("cc"), reason="no int16")
+@pytest.mark.parametrize(("compiled", "precision"), [(True, "int16"), (False, "float32")])
+def test_auto_on_avx2_is_int16_in_the_c_code_alone_and_is_recorded(compiled, precision):
+    low, full = (pretrain(quick(precision=p, compile=compiled, steps=6)) for p in ("auto", "float32"))
+    assert low.metrics["precision"] == precision and full.metrics["precision"] == "float32"
+    assert 0 < abs(low.metrics["final_loss"] - full.metrics["final_loss"]) < 0.005 or not compiled
+
+
 @pytest.mark.parametrize("steps", [1, 2])
 def test_fewer_steps_than_checkpoints(steps):
     assert pretrain(quick(steps=steps)).curves.step.tolist() == list(range(steps + 1))

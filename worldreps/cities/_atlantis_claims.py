@@ -76,7 +76,6 @@ def _correlation(a: pd.Series, b: pd.Series) -> float:
     says="Transfer rises with single-task CKA.",
     rule="Over the 30 ordered pairs of tasks without crossing, improvement and CKA correlate by at least 0.3.",
     published="r 0.44, and 0.06 without distance",
-    revised=_second_try("not reproduced"),
     measured="correlation",
     control="without distance",
 )

@@ -19,10 +19,10 @@ from ..findings import Findings
 CLAIMS = Rulebook()
 
 
-def _second_try(first_verdict: str) -> str:
+def _tried_again(at_laptop: str, on_60: str) -> str:
     return (
-        f"it was {first_verdict} at `laptop`; the recipe at `faithful` (60 cities, the paper's loss and no curriculum) "
-        "was chosen afterwards, to be nearer to the paper's, and was judged on the same seeds"
+        f"on seeds 0 to 2 it was {at_laptop} at `laptop`, and {on_60} on 60 cities with no curriculum; the recipe at "
+        "`whole` was chosen afterwards, on seed 100, to be nearer to the paper's, and was judged on new seeds"
     )
 
 
@@ -35,7 +35,7 @@ def _model(found: Findings, seed: int, tasks: str) -> pd.Series:
     says="Training on angles alone builds a map that a linear probe can read.",
     rule="On angle, held-out R² is at least 0.9 after training and under 0.1 before.",
     published="R² 0.99",
-    revised=_second_try("reproduced"),
+    revised=_tried_again("reproduced", "reproduced"),
     measured="held-out R²",
     control="untrained",
 )
@@ -58,7 +58,7 @@ def _halfway(steps: pd.Series, curve: pd.Series, start: float) -> float:
     rule="On angle, R² gets halfway from its first value to its last at an earlier step than the error gets halfway "
     "from that of guessing to its last. It is tried only if R² ends at 0.5 or more.",
     published="R² rises during the plateau",
-    revised=_second_try("not reproduced, and once retrained inconclusive,"),
+    revised=_tried_again("not reproduced, and once retrained inconclusive,", "inconclusive"),
     measured="steps by which R² leads",
     control="final R² with shuffled cities",
 )
@@ -85,7 +85,7 @@ def _among_learnt(found: Findings, seed: int) -> pd.DataFrame:
     rule="Among single-task models that learnt, a seed's models have a higher mean CKA with other seeds' models of the "
     "same task than with other seeds' models of other tasks.",
     published="CKA 0.84 within a task and 0.70 between",
-    revised=_second_try("reproduced"),
+    revised=_tried_again("reproduced", "reproduced"),
     measured="CKA within a task",
     control="between tasks",
 )
@@ -103,7 +103,8 @@ def _task_shapes(found: Findings, seed: int) -> Trial:
     "learnt. The intrinsic dimension is no test of this: it calls the true map a thread.",
     published="seen in pictures; effective rank 13 to 20 of 256",
     revised="a first rule, by intrinsic dimension, failed under every recipe that we tried; we replaced it with "
-    "breadth because it calls even the true map a thread, and changed to `faithful`, on the same seeds",
+    "breadth because it calls even the true map a thread, could not try that on 60 cities, where distance was not "
+    "learnt, and judged it at `whole` on new seeds",
     measured="breadth for distance",
     control="for angle",
 )
@@ -146,7 +147,6 @@ def _crossing(found: Findings, seed: int, partners: int) -> pd.DataFrame:
     says="The crossing task is not learnt alone.",
     rule="Trained alone, crossing's accuracy is under 0.6.",
     published="never learns",
-    revised=_second_try("not reproduced"),
     measured="accuracy",
     control="always the commonest answer",
 )
@@ -160,7 +160,6 @@ def _crossing_fails(found: Findings, seed: int) -> Trial:
     says="Crossing is learnt beside another task.",
     rule="Over the pairs that hold crossing, its median accuracy is at least 0.7.",
     published="learns with any partner",
-    revised=_second_try("inconclusive"),
     measured="median accuracy in a pair",
     control="alone",
 )
