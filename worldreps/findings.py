@@ -131,10 +131,11 @@ def show(figure: "Figure", name: str, title: str, caption: str, signature: str, 
     from IPython.display import Image, Markdown, display
     from PIL import Image as pillow
 
-    png, small = save(figure, name, title, caption, signature, out, pdf), io.BytesIO()
-    (preview := pillow.open(io.BytesIO(png)).convert("RGB")).thumbnail((1100, 2200))
-    preview.quantize(dither=pillow.Dither.NONE, method=pillow.Quantize.MAXCOVERAGE).save(small, "png")
-    display(Image(small.getvalue(), alt=title), Markdown(f"**{stopped(title)}** {' '.join(caption.split())}"))
+    from worldreps.panels import compact
+
+    preview = pillow.open(io.BytesIO(save(figure, name, title, caption, signature, out, pdf))).convert("RGB")
+    preview.thumbnail((1100, 2200))
+    display(Image(compact(preview), alt=title), Markdown(f"**{stopped(title)}** {' '.join(caption.split())}"))
 
 # %% ../nbs/api/7_studies/03_findings.ipynb #8ef19fb6
 class NotRun(Exception):

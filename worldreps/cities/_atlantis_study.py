@@ -65,8 +65,8 @@ ATLANTIS_WHOLE = Study(
     jobs=_with_one_pair,
     preset="whole",
     seeds=(0,),
-    tables=[MODELS, SCORES, *made.USUAL_RECORDS, made.TRANSFER, made.PAIR_TRANSFER, made.PLACEMENT],
-    figures=["2_atlantis/12_the_whole_world"],
+    tables=[MODELS, SCORES, *made.USUAL_RECORDS, made.TRANSFER, made.PAIR_TRANSFER, made.PLACEMENT, *SETTING],
+    figures=["2_atlantis/01_the_island", "2_atlantis/12_the_whole_world"],
 )
 
 # %% ../../nbs/api/8_papers/1_cities/09_atlantis_study.ipynb #633cec6e

@@ -76,7 +76,7 @@ SINGLES = Study(
     preset="whole",
     seeds=(3, 4, 5),
     jobs=_singles,
-    tables=[made.MODELS, made.SCORES, *_SINGLES, made.SHAPES, *SETTING],
+    tables=[made.MODELS, made.SCORES, *_SINGLES, made.SINGLE_CURVES, made.SHAPES, *SETTING],
     claims=CLAIMS.only("map-emerges", "probe-leads-accuracy", "task-shapes-geometry", "threads-and-sheets"),
     figures=_figures("02_a_map_forms", "03_tasks_shape_the_map"),
 )

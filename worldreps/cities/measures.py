@@ -11,6 +11,7 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
+from .published import CKA
 from ..task import TASKS, known_tasks
 
 # %% ../../nbs/api/8_papers/1_cities/00_measures.ipynb #db0c4cdb
@@ -50,10 +51,12 @@ def with_deviation(table: pd.DataFrame) -> pd.DataFrame:
     return pairs.assign(deviation=pairs.improvement - expected)
 
 # %% ../../nbs/api/8_papers/1_cities/00_measures.ipynb #c82daa58
-def against_cka(transfer: pd.DataFrame, cka: pd.DataFrame) -> pd.DataFrame:
-    """Each untaught cell of `transfer`, with the CKA between the two tasks' own models."""
-    alike = cka[(cka.layer == cka.layer.max()) & (cka.seed == cka.other_seed)].rename(columns={"other_tasks": "task"})
+def against_cka(transfer: pd.DataFrame, cka: pd.DataFrame | None = None) -> pd.DataFrame:
+    """Each untaught cell of `transfer`, with the CKA between the two tasks' own models, or else the published one."""
     cells = transfer.query("not taught and tasks != 'crossing' and task != 'crossing'").dropna(subset="improvement")
+    if cka is None:
+        return cells.merge(CKA.melt(var_name="task", value_name="cka", ignore_index=False).reset_index(names="tasks"))
+    alike = cka[(cka.layer == cka.layer.max()) & (cka.seed == cka.other_seed)].rename(columns={"other_tasks": "task"})
     return cells.merge(alike[["tasks", "task", "seed", "cka"]])
 
 # %% ../../nbs/api/8_papers/1_cities/00_measures.ipynb #1bb39559
