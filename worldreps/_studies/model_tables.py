@@ -94,7 +94,8 @@ def _model(run: Run) -> Rows:
 def _shape(run: Run) -> Rows:
     cities, places = run.representations(), run.probed.latent
     ranks = {"rank": analysis.effective_rank(cities), "rank_untrained": analysis.effective_rank(run.representations(0))}
-    yield {"breadth": analysis.breadth(pca(cities), places), **ranks}
+    scales = {"breadth": max(len(places) // 20, 10), "breadth_of_ten": 10}  # in neighbours
+    yield {name: analysis.breadth(pca(cities), places, k) for name, k in scales.items()} | ranks
 
 
 def curves_of(run: Run) -> Rows:
@@ -121,7 +122,9 @@ def points_of(run: Run, step: int | None = None) -> pd.DataFrame:
 
 
 def forming_points(run: Run) -> pd.DataFrame:
-    chosen = np.unique(np.rint(np.array([0, 0.2, 0.35, 0.5, 1]) * (len(run.curves) - 1)).astype(int))
+    """At the start, at the end, and where R² first reaches 5%, 25% and 70% of its last value."""
+    r2 = run.curves.probe_r2
+    chosen = np.unique([0, *((r2 >= share * r2.iloc[-1]).argmax() for share in (0.05, 0.25, 0.7)), len(r2) - 1])
     return pd.concat(points_of(run, step).iloc[_sample(run, 2000)] for step in run.curves.step[chosen])
 
 

@@ -15,7 +15,7 @@ from .._studies.design import Study
 from ._atlantis_study import ATLANTIS, ATLANTIS_LAPTOP, ATLANTIS_WHOLE
 from ._claims import CLAIMS
 from ._likeness_study import LIKENESS
-from ._setting import SETTING
+from ._setting import ANY_TASKS, SETTING
 from ._why_study import WHY, WHY_WHOLE
 from ._width_study import WIDTH
 from ..job import Job
@@ -76,7 +76,7 @@ SINGLES = Study(
     preset="whole",
     seeds=(3, 4, 5),
     jobs=_singles,
-    tables=[made.MODELS, made.SCORES, *_SINGLES, made.SINGLE_CURVES, made.SHAPES, *SETTING],
+    tables=[made.MODELS, made.SCORES, *_SINGLES, made.SINGLE_CURVES, made.SHAPES, *ANY_TASKS],
     claims=CLAIMS.only("map-emerges", "probe-leads-accuracy", "task-shapes-geometry", "threads-and-sheets"),
     figures=_figures("02_a_map_forms", "03_tasks_shape_the_map"),
 )
