@@ -68,8 +68,9 @@ def test_the_readmes_findings_are_the_ledgers():
         claim = Findings(study)["verdicts"].set_index("claim").loc[name]
         true = claim.measured, np.mean([float(word) for word in claim.each_control.split()])
         written = re.findall(r"-?\d+\.?\d*", ours.replace("−", "-").replace(",", ""))
-        assert verdict.strip("*†") == claim.verdict and written, name
-        assert verdict.endswith("†") == claim.history.startswith("revised") == ("same seeds" in claim.history), name
+        assert verdict.strip("*†‡") == claim.verdict and written, name
+        assert verdict.endswith(("†", "‡")) == claim.history.startswith("revised"), name
+        assert verdict.endswith("‡") == ("same seeds" in claim.history), name
         assert [float(text) for text in written] == [
             round(x, len(text.partition(".")[2])) for x, text in zip(true, written)
         ], name
