@@ -98,7 +98,11 @@ def test_a_figure_follows_the_users_settings_and_is_saved_only_where_asked(tmp_p
     with matplotlib.rc_context({"savefig.dpi": 40, "figure.facecolor": "ivory"}):
         run_cells(ROOT / "nbs/figures/2_atlantis/07_steering.ipynb", {"study": folder, "out": tmp_path / "mine"})
     with Image.open(tmp_path / "mine/causal.png") as picture:
-        assert picture.width < 9.1 * 40 and picture.getpixel((0, picture.height - 1))[:3] == (255, 255, 240)
+        assert picture.width < 9.1 * 40 and picture.convert("RGBA").getpixel((0, picture.height - 1))[:3] == (
+            255,
+            255,
+            240,
+        )
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
 
 

@@ -133,7 +133,7 @@ def show(figure: "Figure", name: str, title: str, caption: str, signature: str, 
 
     from worldreps.panels import compact
 
-    preview = pillow.open(io.BytesIO(save(figure, name, title, caption, signature, out, pdf))).convert("RGB")
+    preview = pillow.open(io.BytesIO(save(figure, name, title, caption, signature, out, pdf))).convert("RGBA")
     preview.thumbnail((1100, 2200))
     display(Image(compact(preview), alt=title), Markdown(f"**{stopped(title)}** {' '.join(caption.split())}"))
 

@@ -79,15 +79,15 @@ def tidy(figure: Figure) -> Figure:
 # %% ../nbs/api/5_analysis/4_panels.ipynb #1816a0bd
 def compact(picture: Image.Image, about: Mapping[str, str] = {}) -> bytes:
     """A picture as a small PNG, with some text `about` it inside."""
-    pixels, packed = pd.factorize(np.asarray(picture.convert("RGBX")).view(np.uint32).ravel())
-    colours, counts = packed.view(np.uint8).reshape(-1, 4)[:, :3].T.astype(np.int32), np.bincount(pixels)
-    palette, nearest, errors = list[int](), np.zeros(len(counts), np.uint8), np.full(len(counts), 3 * 256**2)
+    pixels, packed = pd.factorize(np.asarray(picture.convert("RGBA")).view(np.uint32).ravel())
+    colours, counts = packed.view(np.uint8).reshape(-1, 4).T.astype(np.int32), np.bincount(pixels)
+    palette, nearest, errors = list[int](), np.zeros(len(counts), np.uint8), np.full(len(counts), 4 * 256**2)
     for number in range(256):
         palette += (chosen := colours[:, (errors * counts).argmax()]).tolist()
         gaps = np.square(colours - chosen[:, None]).sum(0)
         nearest[gaps < errors], errors = number, np.minimum(gaps, errors)
     few, png, notes = Image.fromarray(nearest[pixels].reshape(picture.size[::-1])), io.BytesIO(), PngInfo()
-    few.putpalette(palette)
+    few.putpalette(palette, "RGBA")
     for name, text in about.items():
         notes.add_text(name, text)
     few.save(png, "png", pnginfo=notes, dpi=picture.info.get("dpi"))
