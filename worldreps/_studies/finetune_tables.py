@@ -6,8 +6,8 @@
 __all__ = ['per_run', 'RECIPES', 'VARIATIONS', 'FROM_THE_START', 'ISLANDS', 'SCATTERED', 'TRANSFER', 'PAIR_TRANSFER',
            'ISLAND_TRANSFER', 'RECIPE_TRANSFER', 'PLACEMENT', 'ISLAND_PLACEMENT', 'SCATTERED_PLACEMENT',
            'CONTROL_PLACEMENT', 'ISLAND_POINTS', 'CONTROL_POINTS', 'VARIATION_SCORES', 'VARIATION_POINTS',
-           'USUAL_RECORDS', 'ISLAND_TABLES', 'VARIANT_RECORDS', 'usual_finetunes', 'run_record', 'placement_rows',
-           'placed_points']
+           'EVERY_RECORD', 'USUAL_RECORDS', 'ISLAND_TABLES', 'VARIANT_RECORDS', 'usual_finetunes', 'run_record',
+           'placement_rows', 'placed_points']
 
 # %% ../../nbs/api/7_studies/06_finetune_tables.ipynb #d7b215bc
 from functools import partial
@@ -19,7 +19,7 @@ from .._runs.stored import making
 from .._runs.transfer import transfer
 from .model_tables import points_of, tasks_and_seed
 from .steps import Step
-from .tables import Table, Wanted, in_role, of_each
+from .tables import Table, Wanted, every_run, in_role, of_each
 from ..analysis import cka, outside_subspace, representations
 from ..analysis._probes import probe_among
 from ..store import Run
@@ -105,6 +105,7 @@ VARIATION_SCORES = per_run("variation_scores", in_role(*VARIATIONS), _change)
 VARIATION_POINTS = per_run("variation_points", in_role(*VARIATIONS), placed_points, first_seed=True)
 
 # %% ../../nbs/api/7_studies/06_finetune_tables.ipynb #83ffb256
+EVERY_RECORD = per_run("models", every_run, run_record)
 USUAL_RECORDS = [per_run("finetuned_models", TRANSFER.wanted, run_record)]
 USUAL_RECORDS += [per_run("pair_models", PAIR_TRANSFER.wanted, run_record)]
 ISLAND_TABLES = per_run("island_models", in_role(*ISLANDS), run_record), ISLAND_TRANSFER, ISLAND_PLACEMENT

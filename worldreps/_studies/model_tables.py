@@ -95,7 +95,8 @@ def _shape(run: Run) -> Rows:
     cities, places = run.representations(), run.probed.latent
     ranks = {"rank": analysis.effective_rank(cities), "rank_untrained": analysis.effective_rank(run.representations(0))}
     scales = {"breadth": max(len(places) // 20, 10), "breadth_of_ten": 10}  # in neighbours
-    yield {name: analysis.breadth(pca(cities), places, k) for name, k in scales.items()} | ranks
+    shown = pca(cities)
+    yield {name: analysis.breadth(shown, places, k) for name, k in scales.items()} | ranks
 
 
 def curves_of(run: Run) -> Rows:

@@ -12,9 +12,8 @@ from typing import Any
 from .._runs.transfer import transfer
 from .._runs.tuning import TUNINGS
 from .._studies.design import Study
-from .._studies.finetune_tables import per_run, run_record
+from .._studies.finetune_tables import EVERY_RECORD, per_run
 from .._studies.model_tables import score_rows
-from .._studies.tables import every_run
 from ..config import PRESETS
 
 # %% ../../nbs/api/8_papers/1_cities/10_likeness_study.ipynb #af9b1e9d
@@ -53,7 +52,7 @@ LIKENESS = Study(
     seeds=(100,),
     jobs=_jobs,
     tables=[
-        per_run("models", every_run, run_record),
+        EVERY_RECORD,
         per_run("scores", lambda step: not step.needs, score_rows),
         per_run("transfer", lambda step: bool(step.needs), transfer),
     ],

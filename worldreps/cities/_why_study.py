@@ -16,10 +16,10 @@ import numpy as np
 from .._runs.finetuning_job import plan_finetuning
 from .._runs.transfer import transfer
 from .._studies.design import Study
-from .._studies.finetune_tables import ISLANDS, SCATTERED, SCATTERED_PLACEMENT, TRANSFER, per_run, run_record
+from .._studies.finetune_tables import EVERY_RECORD, ISLANDS, SCATTERED, SCATTERED_PLACEMENT, TRANSFER, per_run
 from .._studies.rules import Trial
 from .._studies.steering_table import INTERVENTIONS
-from .._studies.tables import every_run, in_role
+from .._studies.tables import in_role
 from . import _atlantis_claims
 from ._atlantis_study import TRIO
 from ._setting import SETTING
@@ -81,7 +81,7 @@ WHY = Study(
     preset="faithful",
     jobs=_jobs,
     tables=[
-        per_run("models", every_run, run_record),
+        EVERY_RECORD,
         ELSEWHERE,
         TRANSFER,
         SCATTERED_PLACEMENT,
@@ -120,7 +120,7 @@ WHY_WHOLE = Study(
     seeds=(0,),
     jobs=_on_the_whole_world,
     tables=[
-        per_run("models", every_run, run_record),
+        EVERY_RECORD,
         replace(ELSEWHERE, wanted=in_role(TWO_ISLANDS)),
         *(TRANSFER, GRADIENTS, MECHANISMS, IDENTITIES, LAYERS, INTERVENTIONS),
     ],

@@ -74,16 +74,12 @@ def _strangers(questions: Questions) -> Questions:
     return _renamed(questions, np.random.default_rng(0).choice(free_ids(questions.world, count), count, replace=False))
 
 # %% ../../nbs/api/8_papers/1_cities/07_why_tables.ipynb #6bf5029e
-def _parent(run: Run) -> Any:
-    return Run(run.folder.parent / run.record["parent"]).model(run.record["tuning"].get("from_step") or None)
-
-
 def _asked(run: Run) -> Questions:
     return _new_city_first(run.world, run.task(run.tasks[0]), min(run.config.test_rows, 300))
 
 
 def _by_layer(run: Run, layers: Iterable[int] = ()) -> Iterator[dict[str, Any]]:
-    world, questions, parent = run.world, _asked(run), _parent(run)
+    world, questions, parent = run.world, _asked(run), run.model(0)
     openings = run.tokenizer.prompts(world, questions.task, np.arange(len(world))[:, None], complete=False)
     after, before = (
         streams(model, openings).reshape(run.layers + 1, len(world), -1) for model in (run.model(), parent)
@@ -99,7 +95,7 @@ def _by_layer(run: Run, layers: Iterable[int] = ()) -> Iterator[dict[str, Any]]:
 
 # %% ../../nbs/api/8_papers/1_cities/07_why_tables.ipynb #265fd6c8
 def _mechanism(run: Run) -> Iterator[dict[str, Any]]:
-    questions, tuned, parent = _asked(run), run.model(), _parent(run)
+    questions, tuned, parent = _asked(run), run.model(), run.model(0)
     pairs = {"lost": (questions, parent), "new": (questions, tuned)}
     pairs |= {"stranger_lost": (_strangers(questions), parent), "stranger": (_strangers(questions), tuned)}
     scores = {name: asked.score(ask(model, run.tokenizer, asked)) for name, (asked, model) in pairs.items()}
@@ -140,9 +136,10 @@ def _at_the_centre(questions: Questions) -> float:
 
 def _identities(run: Run) -> Iterator[dict[str, Any]]:
     questions, model = _asked(run), run.model()
+    centre = _at_the_centre(questions)
     renamed = {name: _renamed(questions, ids) for name, ids in _exchanges(run.world)}
     for name, asked in (renamed | {"untaught": _strangers(questions)}).items():
-        yield {"ids": name, "score": asked.score(ask(model, run.tokenizer, asked)), "centre": _at_the_centre(questions)}
+        yield {"ids": name, "score": asked.score(ask(model, run.tokenizer, asked)), "centre": centre}
 
 # %% ../../nbs/api/8_papers/1_cities/07_why_tables.ipynb #776cee68
 def _worst_or_best(step: Any) -> bool:

@@ -13,10 +13,9 @@ from typing import Any
 
 from .._runs.transfer import transfer
 from .._studies.design import Study
-from .._studies.finetune_tables import per_run, run_record
+from .._studies.finetune_tables import EVERY_RECORD, per_run
 from .._studies.model_tables import score_rows
 from .._studies.rules import Rulebook, Trial
-from .._studies.tables import every_run
 from ._atlantis_claims import depends_on_task, harm
 from ._atlantis_study import TRIO
 from ..config import parse_settings
@@ -61,7 +60,7 @@ WIDTH = Study(
     jobs=_jobs,
     seeds=(0,),
     tables=[
-        per_run("models", every_run, run_record),
+        EVERY_RECORD,
         per_run("scores", lambda step: not step.needs, score_rows),
         _TRANSFER,
     ],
