@@ -51,18 +51,11 @@ ATLANTIS = Study(
 )
 
 # %% ../../nbs/api/8_papers/1_cities/09_atlantis_study.ipynb #2f6d79f1
-def _with_one_pair(study: Study, seed: int) -> Iterator[Any]:
-    for job in usual_jobs(study, seed):
-        if not job.parent or len(job.names) == 1 or set(job.names) == set(TRIO[:2]):
-            yield job
-
-
 ATLANTIS_WHOLE = Study(
     "atlantis-whole",
     ["all"],
     teach="all",
-    about="The model of all 5,075 cities, taught an island of 100 through each task, and through distance with angle.",
-    jobs=_with_one_pair,
+    about="The model of all 5,075 cities, taught an island of 100 through each task and each pair.",
     preset="whole",
     seeds=(0,),
     tables=[MODELS, SCORES, *made.USUAL_RECORDS, made.TRANSFER, made.PAIR_TRANSFER, made.PLACEMENT, *SETTING],
