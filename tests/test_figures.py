@@ -63,7 +63,7 @@ def test_figure_7_of_a_small_study_names_no_atlantis_and_no_correlation_and_show
     run_cells(ROOT / "nbs/figures/2_atlantis/02_transfer.ipynb", {"study": folder})
     words = " ".join([drawn[1], *(text.get_text() for text in drawn[0].findobj(Text))])
     assert "similarity" in words and "r = " not in words and "Atlantis" not in words
-    assert drawn[0].axes[1].get_ylim()[0] < -0.5
+    assert next(ax for ax in drawn[0].axes if ax.get_ylabel() == "transfer").get_ylim()[0] < -0.5
 
 
 def test_the_controls_figure_has_room_for_svcca(tmp_path, monkeypatch):

@@ -162,6 +162,16 @@ def test_the_target_benchmark_accounts_for_a_step(tmp_path):
     split, targets = pd.read_csv(tmp_path / "step.csv"), pd.read_csv(tmp_path / "target.csv")
     assert {"products", "attention", "the loss", "making rows", "evaluation"} < set(split.part) and split.ms.min() > 0
     assert targets.step.isna().all() and page.count("not reached") == len(targets)
+    assert 100 < int(page.split()[-2].replace(",", "")) < 1500  # the last peak of memory, in MB
+
+
+@pytest.mark.full
+def test_the_steps_benchmark_tries_each_shortcut_and_teaches_both_parents(tmp_path):
+    where = "--runs", tmp_path / "runs", "--reports", tmp_path
+    page = call(COMMAND, "bench", "--steps", "--preset", "smoke", "--set", "steps=4", *where)
+    table = pd.read_csv(tmp_path / "steps.csv")
+    assert (table.shortfall > 1).all() and all(f"| {recipe} |" in page for recipe in table.recipe)
+    assert "first_cities=100" in table.command.iloc[-1] and len(list(tmp_path.glob("runs/smoke-finetune-*"))) == 4
 
 
 @pytest.mark.full

@@ -335,10 +335,20 @@ def export(
     print(f"Model: {qwen2.export(load(run, runs), folder, step)}")
 
 # %% ../nbs/api/9_appendix/17_cli.ipynb #800ccd2d
+_BENCHMARKS = {  # each one's usual preset, and the further libraries that it needs
+    "speed": ("paper", ["transformers"]),
+    "target": ("whole", ["transformers"]),
+    "steps": ("whole", []),
+    "recipe": ("laptop", []),
+    "tools": ("demo", ["ipywidgets", "anywidget"]),
+}
+
+
 @app.command(context_settings=_MORE)
 def bench(
     context: typer.Context,
     target: Annotated[bool, typer.Option("--target", help="Measure the time that `whole` needs, by part.")] = False,
+    steps: Annotated[bool, typer.Option("--steps", help="Measure what shortens its training: an hour.")] = False,
     recipe: Annotated[bool, typer.Option("--recipe", help="Measure learning instead: an hour or so.")] = False,
     tools: Annotated[bool, typer.Option("--tools", help="Measure --help, large worlds and the explorer.")] = False,
     preset: Annotated[str | None, typer.Option(metavar="P", help="[default: each benchmark has its own]")] = None,
@@ -352,21 +362,16 @@ def bench(
     from worldreps.config import get_config
 
     settings, store = _settings(changes, context), store_folder(runs)
-    if target + recipe + tools > 1:
-        raise InputError("--target, --recipe and --tools are each a benchmark of its own. Choose one.")
+    asked = [name for name, on in dict(target=target, steps=steps, recipe=recipe, tools=tools).items() if on]
+    if len(asked) > 1:
+        raise InputError(f"--{' and --'.join(asked)} are each a benchmark of its own. Choose one.")
     if tools and settings:
         raise InputError("--tools has no settings. Leave out --set.")
-    given: dict[str, Any]
-    if tools:
-        check_extra("bench", "ipywidgets", "anywidget")
-        name, given = "tools", {"preset": preset or "demo"}
-    elif recipe:
-        name, given = "recipe", {"preset": preset or "laptop", "settings": settings, "runs": str(store)}
-    else:
-        check_extra("bench", "transformers")
-        name, given = "speed", {"preset": preset or "paper", "settings": settings}
-        if target:
-            name, given = "target", given | {"preset": preset or "whole", "runs": str(store)}
+    name = asked[0] if asked else "speed"
+    usual, libraries = _BENCHMARKS[name]
+    check_extra("bench", *libraries)
+    given: dict[str, Any] = {"preset": preset or usual} | ({} if tools else {"settings": settings})
+    given |= {"runs": str(store)} if target or steps or recipe else {}
     get_config(given["preset"], settings)  # refuses a mistake before a kernel starts
     with tempfile.TemporaryDirectory() as scratch:
         folder, kept = (

@@ -39,7 +39,7 @@ class Paper(NamedTuple):
     scales: Mapping[str, str]  # for each of its studies: how ours compares in size
     sections: Sequence[Section]
     headlines: Mapping[str, Sequence[str]]  # its main findings, each with the claims that the front page shows
-    figures: Mapping[str, str]  # and the pictures, by their studies
+    figures: Sequence[str]  # and the pictures, each as study/name
 
 
 def read_papers() -> list[Paper]:
@@ -176,7 +176,8 @@ def _front_page(papers: Sequence[Paper], reports: Path, folders: Mapping[str, Pa
         for finding, names in paper.headlines.items():
             if table := _headline(sections, names, reports, folders):
                 yield from [f"### {finding}", table]
-        pictures = [folders[study] / f"{name}.png" for study, name in paper.figures.items() if study in folders]
+        named = (figure.split("/") for figure in paper.figures)
+        pictures = [folders[study] / f"{name}.png" for study, name in named if study in folders]
         yield from (_picture(path, reports, caption=False) for path in pictures if path.exists())
         yield f"[All its findings and figures]({paper.page}.md)"
     if (reports / "diversity.png").exists():

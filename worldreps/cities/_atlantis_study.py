@@ -58,8 +58,8 @@ ATLANTIS_WHOLE = Study(
     about="The model of all 5,075 cities, taught an island of 100 through each task and each pair.",
     preset="whole",
     seeds=(0,),
-    tables=[MODELS, SCORES, *made.USUAL_RECORDS, made.TRANSFER, made.PAIR_TRANSFER, made.PLACEMENT, *SETTING],
-    figures=["2_atlantis/01_the_island", "2_atlantis/12_the_whole_world"],
+    tables=[SCORES, *_TABLES, *SETTING],
+    figures=["2_atlantis/01_the_island", *_FIGURES[:3]],
 )
 
 # %% ../../nbs/api/8_papers/1_cities/09_atlantis_study.ipynb #633cec6e
