@@ -58,7 +58,7 @@ ATLANTIS_WHOLE = Study(
     about="The model of all 5,075 cities, taught an island of 100 through each task and each pair.",
     preset="whole",
     seeds=(0,),
-    tables=[SCORES, *_TABLES, *SETTING],
+    tables=[*_TABLES, SCORES, *SETTING],
     figures=["2_atlantis/01_the_island", *_FIGURES[:3]],
 )
 
