@@ -9,7 +9,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from processes import BIN, ROOT, finish, run_cells, start
+from safetensors.numpy import load_file
 
+from worldreps._plumbing.files import at_step
 from worldreps._plumbing.launch import find_notebook
 from worldreps._plumbing.text_tables import read_table
 from worldreps._runs.folders import is_complete, is_shipped, start_afresh
@@ -148,6 +150,8 @@ def test_a_slow_parent_is_copied_and_never_trained(seed, name, monkeypatch, patc
     run = pretrain(job)
     assert run.folder.name == job.name == load(name).folder.name and run.folder != load(name).folder
     assert probe(run.representations(), run.probed.xy).r2 == pytest.approx(run.metrics["probe_r2"], abs=1e-3)
+    stored, untrained = load_file(at_step(run.folder, "weights", 0)), job.start().state_dict()
+    assert all(np.allclose(stored[key], weight, atol=1e-6) for key, weight in untrained.items())
     test = job.tests[0]
     assert test.score(ask(run.model(), run.tokenizer, test)) == pytest.approx(run.metrics["scores"]["distance"], 0.1)
 

@@ -10,7 +10,8 @@ import shutil
 from difflib import get_close_matches
 from pathlib import Path
 
-from ._plumbing.files import shipped, write_file
+from ._plumbing.files import at_step, shipped, write_file
+from ._plumbing.seeded import as_seed
 from ._runs.folders import store_folder
 from ._runs.packing import thinned
 from .errors import check_name
@@ -62,10 +63,16 @@ def load(name: str | Path = "laptop", runs: str | Path | None = None, model: typ
 # %% ../nbs/api/6_runs/28_pretrained.ipynb #95ade8e9
 def _ship(run: Run, name: str) -> None:
     """Replace a shipped model by a thinned copy of `run`."""
+    from worldreps.job import plan
+
     shutil.rmtree(_folder(name), ignore_errors=True)
     folder = shipped("models") / (run.folder.name if name in _PARENTS else name)
     for path, content in thinned(run.folder, run.curves.step[list(SHIPPED[name])]).items():
         write_file(folder / path, content)
+    if "parent" not in run.record:
+        first = {name: weight.numpy() for name, weight in run.model(0).state_dict().items()}
+        seed = plan(run.record["preset"], seed=run.record["seed"]).seed_for("weights")
+        write_file(at_step(folder, "weights", 0), as_seed(first, seed, run.config.init_sd))
 
 # %% ../nbs/api/6_runs/28_pretrained.ipynb #a5f7f749
 def _remake() -> None:

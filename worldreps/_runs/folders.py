@@ -23,10 +23,12 @@ from typing import Any
 
 import pandas as pd
 from safetensors import safe_open
+from safetensors.numpy import save
 
 import worldreps
 from .._plumbing.files import PACKAGE, at_step, reading, shipped, write_file, write_json
 from .._plumbing.locks import locked
+from .._plumbing.seeded import read_arrays
 from ..errors import InputError
 
 # %% ../../nbs/api/6_runs/03_folders.ipynb #efb70f9c
@@ -198,5 +200,6 @@ def copy_shipped(folder: Path) -> None:
     source = shipped("models") / folder.name
     files = (path for path in source.rglob("*") if path.is_file())
     for file in sorted(files, key=lambda path: (path.name == "complete", path.name != THINNED)):
-        write_file(folder / file.relative_to(source), file.read_bytes())
+        is_first = file == at_step(source, "weights", 0)
+        write_file(folder / file.relative_to(source), save(read_arrays(file)) if is_first else file.read_bytes())
     say(f"Copied {folder.name} from the models that come with the package. --force trains it instead.")

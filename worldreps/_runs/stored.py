@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import pandas as pd
-from safetensors.numpy import load_file
 
 from .._plumbing.files import at_step, reading
+from .._plumbing.seeded import read_arrays
 from .edits import edits_to, label_of, part_of, probe_tag, reached
 from .folders import THINNED, is_complete, read_json, read_record, say
 from ..errors import InputError
@@ -56,8 +56,7 @@ class _Files:
             raise InputError(f"A shipped or packed run has {kind} only at the steps {kept}. {rest}")
         if step is not None and step not in steps:
             raise InputError(f"There is no checkpoint at step {step}. Choose from: {steps}.")
-        with reading(file) as path:
-            return load_file(path)
+        return read_arrays(file)
 
 # %% ../../nbs/api/6_runs/04_stored.ipynb #6493febd
 _Model = TypeVar("_Model", bound="nn.Module")

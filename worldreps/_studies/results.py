@@ -93,6 +93,6 @@ def make_tables(sweep: Sweep) -> None:
             saved = set(read_table(path).seed) if path.exists() else set()
             if not saved and table is sweep.study.tables[0]:
                 raise InputError(f"{lack} --runs {shlex.quote(str(sweep.runs))}")
-            if absent := " or ".join(str(seed) for seed in seeds if seed not in saved):
+            if absent := " or ".join(map(str, sorted({step.seed for step in missing} - saved))):
                 say(lack)
                 sweep.gaps[table.name] = f"{path.name} has no seed {absent}"
