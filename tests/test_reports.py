@@ -103,6 +103,14 @@ def test_the_committed_verdicts_and_pages_follow_from_the_committed_tables(tmp_p
     assert (contents(reports, "*.md"), (reports / "claims.csv").read_bytes()) == before
 
 
+def test_a_claim_that_was_judged_again_on_the_whole_world_gives_its_true_earlier_verdict():
+    earlier = pd.concat(Findings(name)["verdicts"] for name in ("pretraining-faithful", "atlantis", "atlantis-why"))
+    later = pd.concat(Findings(f"{name}-whole")["verdicts"] for name in ("pretraining", "atlantis", "atlantis-why"))
+    both = later.merge(earlier, on="claim", suffixes=("", "_earlier"))
+    assert len(both) == len(later) > 0 and both.rule.equals(both.rule_earlier)
+    assert all(f"it was {row.verdict_earlier} at `faithful`" in row.history for row in both.itertuples())
+
+
 def test_the_pages_state_each_city_studys_size_as_it_was():
     for name, text in read_papers()[0].scales.items():
         found, config = Findings(ROOT / "reports" / name), get_config(name.partition("/")[2])

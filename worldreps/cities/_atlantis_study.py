@@ -17,6 +17,7 @@ from .._studies.design import Study, usual_jobs
 from .._studies.model_tables import MODELS, SCORES, SINGLE_CKA
 from .._studies.steering_table import INTERVENTIONS
 from ._atlantis_claims import CLAIMS, OF_THE_RECIPE, WHY
+from ._claims import again_at_whole
 from ._setting import SETTING
 from ..config import split_settings
 from ..job import Job
@@ -37,7 +38,8 @@ def _on_three_islands(study: Study, seed: int) -> Iterator[Any]:
 
 
 _TABLES = *made.USUAL_RECORDS, made.TRANSFER, made.PAIR_TRANSFER, made.PLACEMENT, made.ISLAND_POINTS, MODELS
-_FIGURES = [f"2_atlantis/{name}" for name in ("02_transfer", "03_two_tasks", "04_placement", "07_steering")]
+_FIGURES = [f"2_atlantis/{name}" for name in ("02_transfer", "03_two_tasks", "04_placement")]
+_STEERING = "2_atlantis/07_steering"
 ATLANTIS = Study(
     "atlantis",
     ["all"],
@@ -47,19 +49,26 @@ ATLANTIS = Study(
     jobs=_on_three_islands,
     tables=[*_TABLES, INTERVENTIONS, *made.ISLAND_TABLES, *SETTING],
     claims=CLAIMS.without("cka-predicts-transfer", *OF_THE_RECIPE, *WHY),
-    figures=["2_atlantis/01_the_island", *_FIGURES, "1_pretraining/09_three_dimensions"],
+    figures=["2_atlantis/01_the_island", *_FIGURES, _STEERING, "1_pretraining/09_three_dimensions"],
 )
 
 # %% ../../nbs/api/8_papers/1_cities/09_atlantis_study.ipynb #2f6d79f1
+def _all_on_seed_0(study: Study, seed: int) -> Iterator[Job]:
+    alone = [[name] for name in TRIO]
+    return (job for job in usual_jobs(study, seed) if seed == 0 or not job.parent or job.names in alone)
+
+
 ATLANTIS_WHOLE = Study(
     "atlantis-whole",
     ["all"],
     teach="all",
-    about="The model of all 5,075 cities, taught an island of 100 through each task and each pair.",
+    about="Three models of all 5,075 cities, taught an island of 100. The first gets each task and each pair, and the "
+    "others get distance, angle and perimeter.",
     preset="whole",
-    seeds=(0,),
+    jobs=_all_on_seed_0,
     tables=[*_TABLES, SCORES, *SETTING],
-    figures=["2_atlantis/01_the_island", *_FIGURES[:3]],
+    claims=again_at_whole(CLAIMS, {"transfer-depends-on-task": "reproduced"}),
+    figures=["2_atlantis/01_the_island", *_FIGURES],
 )
 
 # %% ../../nbs/api/8_papers/1_cities/09_atlantis_study.ipynb #633cec6e
@@ -99,5 +108,5 @@ ATLANTIS_LAPTOP = Study(
     jobs=_with_the_appendix,
     tables=[*_TABLES, SINGLE_CKA, INTERVENTIONS, *_APPENDIX, *made.VARIANT_RECORDS, *SETTING],
     claims=CLAIMS.without(*WHY),
-    figures=[*_FIGURES, "2_atlantis/09_recipes"],
+    figures=[*_FIGURES, _STEERING, "2_atlantis/09_recipes"],
 )

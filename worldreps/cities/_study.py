@@ -13,7 +13,7 @@ from itertools import combinations
 from .._studies import model_tables as made
 from .._studies.design import Study
 from ._atlantis_study import ATLANTIS, ATLANTIS_LAPTOP, ATLANTIS_WHOLE
-from ._claims import CLAIMS
+from ._claims import CLAIMS, again_at_whole
 from ._likeness_study import LIKENESS
 from ._setting import ANY_TASKS, SETTING
 from ._why_study import WHY, WHY_WHOLE
@@ -94,10 +94,9 @@ PARENTS = Study(
 WHOLE = replace(
     PARENTS,
     name="pretraining-whole",
-    about="The seven-task model of all 5,075 cities, on one seed. It comes with the package.",
+    about="The seven-task model of all 5,075 cities. These parents come with the package.",
     preset="whole",
-    seeds=(0,),
-    claims=CLAIMS.only(),
+    claims=again_at_whole(CLAIMS, {"seven-task-map": "inconclusive"}),
     figures=_figures("05_seven_tasks"),
 )
 STUDIES = [PRETRAINING, MEASURED, SINGLES, PARENTS, WHOLE]

@@ -22,6 +22,7 @@ from .._studies.steering_table import INTERVENTIONS
 from .._studies.tables import in_role
 from . import _atlantis_claims
 from ._atlantis_study import TRIO
+from ._claims import again_at_whole
 from ._setting import SETTING
 from ._why_tables import GRADIENTS, IDENTITIES, LAYERS, MECHANISMS
 from ..config import split_settings
@@ -105,24 +106,31 @@ TWO_ISLANDS = "two islands"
 
 def _on_the_whole_world(study: Study, seed: int) -> Iterator[Any]:
     yield (parent := study.plan("all", seed))
-    yield from (study.on_island(parent, task) for task in TASKS)
+    yield from (study.on_island(parent, task) for task in TASKS if seed == 0 or task in TRIO)
     both, later = (
         with_two_islands(parent.world, study.tuning(parent).new_cities, 3 * seed),
         split_settings(study.settings)[1],
     )
-    yield from ((TWO_ISLANDS, plan_finetuning(parent, task, seed, later, both)) for task in TRIO[:2])
+    yield from ((TWO_ISLANDS, plan_finetuning(parent, task, seed, later, both)) for task in TRIO[:2] if seed == 0)
 
 
 WHY_WHOLE = Study(
     "atlantis-why-whole",
     about="What distance teaches the model of all 5,075 cities: gradients, transplants, exchanged IDs and steering.",
     preset="whole",
-    seeds=(0,),
     jobs=_on_the_whole_world,
     tables=[
         EVERY_RECORD,
         replace(ELSEWHERE, wanted=in_role(TWO_ISLANDS)),
         *(TRANSFER, GRADIENTS, MECHANISMS, IDENTITIES, LAYERS, INTERVENTIONS),
     ],
+    claims=again_at_whole(
+        _atlantis_claims.CLAIMS,
+        {
+            "distance-gradient-opposes": "not reproduced",
+            "distance-is-learnt-downstream": "inconclusive",
+            "map-is-causal": "not supported",
+        },
+    ),
     figures=["2_atlantis/06_why_distance", "2_atlantis/07_steering"],
 )
