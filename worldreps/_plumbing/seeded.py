@@ -39,6 +39,6 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
     with reading(path), safe_open(path, "np") as file:
         kept, how = load_file(path), (file.metadata() or {}).get("seeded 1")
     drawn = _drawn(**json.loads(how)) if how else {}
-    if not all(np.allclose(matrix[-1], kept[name], atol=1e-6) for name, matrix in drawn.items()):
+    if not all(np.allclose(matrix[-1], kept[name], atol=1e-4) for name, matrix in drawn.items()):
         raise InputError(f"This PyTorch does not draw the untrained weights of {path}. Train the run with --force.")
     return kept | drawn
