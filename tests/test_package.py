@@ -125,7 +125,8 @@ def test_a_clean_install_runs_and_sweeps_outside_the_checkout_with_no_compiler(c
     from_wheel = {line for line in call(*listing).splitlines() if line.startswith("  worldreps/") and "pyc" not in line}
     call(tools / "pip", "install", "--force-reinstall", "--no-deps", f"git+file://{clean}/source")
     assert from_wheel < set(call(*listing).splitlines())  # so what follows holds of both
-    assert "probe R²" in call(tools / "python", "-c", "from worldreps.pretrained import load; print(load())", **bare)
+    opening = "from worldreps.pretrained import load; load().model(0); print(load())"  # step 0 is drawn from its seed
+    assert "probe R²" in call(tools / "python", "-c", opening, **bare)
 
     assert call(tools / "python", "-c", TRACED, **bare).startswith("2.11.")
     assert "  worldreps/_shipped/nbs/benchmarks/speed.ipynb" in from_wheel

@@ -150,9 +150,10 @@ def test_a_shipped_model_holds_the_map_that_it_says(preset):
     assert all(run.decoded(step).shape == (len(run.probed), 2) for step in run.curves.step)
 
 
-@pytest.mark.parametrize(("seed", "name"), [(0, "faithful"), (1, "faithful-1"), (2, "faithful-2"), (0, "whole")])
-def test_a_slow_parent_is_copied_and_never_trained(seed, name, monkeypatch, patchable):
-    job = plan(name.partition("-")[0], seed=seed)
+@pytest.mark.parametrize("preset", ["faithful", "whole"])
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_a_slow_parent_is_copied_and_never_trained(preset, seed, monkeypatch, patchable):
+    job, name = plan(preset, seed=seed), f"{preset}-{seed}" if seed else preset
     assert plan_finetuning(job, "angle").name == plan_finetuning(load(name), "angle").name
     monkeypatch.setattr("worldreps.experiment.Experiment", None)
     run = pretrain(job)

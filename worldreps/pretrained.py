@@ -29,13 +29,15 @@ SHIPPED = {  # the checkpoints whose weights are shipped
     "faithful-1": (0, 20),
     "faithful-2": (0, 20),
     "whole": (0, 20),
+    "whole-1": (0, 20),
+    "whole-2": (0, 20),
     "whole-angle": (10,),
     "whole-distance": (10,),
 }
 
 
 _PARENTS = {"faithful": ("faithful", 0), "faithful-1": ("faithful", 1), "faithful-2": ("faithful", 2)}
-_PARENTS["whole"] = "whole", 0  # each one's preset and seed
+_PARENTS |= {"whole": ("whole", 0), "whole-1": ("whole", 1), "whole-2": ("whole", 2)}  # each one's preset and seed
 
 
 def _folder(name: str) -> Path:
@@ -47,9 +49,9 @@ def _folder(name: str) -> Path:
 def load(name: str | Path = "laptop", runs: str | Path | None = None, model: type | None = None) -> Run:
     """A run, by its name or folder, or a shipped model.
 
-    The parents are "demo", "laptop", "faithful", "faithful-1", "faithful-2" and "whole". The fine-tunes of "laptop" are
-    "atlantis-angle" and "atlantis-distance". Those of "faithful" and "whole" are "faithful-angle", "whole-distance" and
-    so on.
+    The parents are "demo", "laptop", "faithful" and "whole", and on other seeds "faithful-1", "faithful-2", "whole-1"
+    and "whole-2". The fine-tunes of "laptop" are "atlantis-angle" and "atlantis-distance". Those of "faithful" and
+    "whole" are "faithful-angle", "whole-distance" and so on.
     `model` is the class of a run that trained a network of your own.
     """
     if name not in SHIPPED:

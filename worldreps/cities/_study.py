@@ -89,7 +89,7 @@ PARENTS = Study(
     preset="faithful",
     tables=[made.MODELS, made.SCORES, *_SEVEN, *SETTING],
     claims=CLAIMS.only("seven-task-map"),
-    figures=_figures("01_setting", "05_seven_tasks"),
+    figures=_figures("05_seven_tasks"),
 )
 WHOLE = replace(
     PARENTS,
@@ -97,7 +97,7 @@ WHOLE = replace(
     about="The seven-task model of all 5,075 cities. These parents come with the package.",
     preset="whole",
     claims=again_at_whole(CLAIMS, {"seven-task-map": "inconclusive"}),
-    figures=_figures("05_seven_tasks"),
+    figures=_figures("01_setting", "05_seven_tasks"),
 )
 STUDIES = [PRETRAINING, MEASURED, SINGLES, PARENTS, WHOLE]
 STUDIES += [ATLANTIS, ATLANTIS_WHOLE, LIKENESS, WHY, WHY_WHOLE, ATLANTIS_LAPTOP, WIDTH]
