@@ -69,7 +69,11 @@ def text_loss(model: Any, batch: Batch) -> torch.Tensor:
 
 
 def mean_loss(model: Any, rows: Batch) -> float:
-    parts = map(Batch, *(part.to(device_of(model)).split(_at_once(model)) for part in rows))
+    """The loss of many rows, taken a few at a time, without the padding that those few all have."""
+    parts = []
+    for tokens, weights in zip(*(part.split(_at_once(model)) for part in rows)):
+        end = int(weights.nonzero()[:, 1].max()) + 1
+        parts.append(Batch(*(part[:, :end].to(device_of(model)) for part in (tokens, weights))))
     return float(sum(text_loss(model, part) * part.weights.sum() for part in parts)) / float(rows.weights.sum())
 
 # %% ../../nbs/api/6_runs/14_evaluation.ipynb #1b73ff48
