@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from math import fsum
 from multiprocessing import resource_tracker
 from pathlib import Path
 from uuid import uuid4
@@ -109,6 +110,7 @@ def run_steps(
     left, failures, sweep = left_to_do(steps, force), [], uuid4().hex
     if not left:
         return []
+    spent, total = list[float](), fsum(step.cost for step in left) or 1
     style = {"bar_format": "{percentage:3.0f}%|{bar}| {desc}, {remaining} left", "ncols": 79, "smoothing": 0}
     if force:
         say("If this stops, repeat the command without --force to resume the runs that it has begun.")
@@ -116,12 +118,13 @@ def run_steps(
         _mind(client)
         with (
             every(_MINDING, partial(_mind, client)),
-            tqdm(desc=f"0/{len(left)} jobs done", total=sum(step.cost for step in left), **style) as bar,
+            tqdm(desc=f"0/{len(left)} jobs done", total=100, **style) as bar,
         ):
             for count, (step, cause) in enumerate(_outcomes(client, left, force, threads, sweep), 1):
                 if cause:
                     failures.append(f"{step.folder.name} ({Path(step.notebook).stem}.ipynb): {cause}")
                 failed = f", {len(failures)} failed" if failures else ""
                 bar.set_description_str(f"{count - len(failures)}/{len(left)} jobs done{failed}", refresh=False)
-                bar.update(min(step.cost, bar.total - bar.n))
+                spent.append(step.cost)  # in whole percents, since a trifling job says nothing of the time left
+                bar.update(int(100 * (fsum(spent) / total)) - bar.n)
     return failures
