@@ -10,18 +10,21 @@ from collections.abc import Iterator
 from itertools import combinations
 from typing import Any
 
+import numpy as np
+
 from .._runs.finetuning_job import plan_finetuning
 from .._runs.tuning import Tuning
 from .._studies import finetune_tables as made
 from .._studies.design import Study, usual_jobs
 from .._studies.model_tables import MODELS, SCORES, SINGLE_CKA
+from .._studies.rules import Rulebook
 from .._studies.steering_table import INTERVENTIONS
 from ._atlantis_claims import CLAIMS, OF_THE_RECIPE, WHY
 from ._claims import again_at_whole
 from ._setting import SETTING
 from ..config import split_settings
 from ..job import Job
-from ..task import get_tasks
+from ..task import TASKS, get_tasks
 
 # %% ../../nbs/api/8_papers/1_cities/09_atlantis_study.ipynb #6512ae57
 TRIO = "distance", "angle", "perimeter"
@@ -53,21 +56,37 @@ ATLANTIS = Study(
 )
 
 # %% ../../nbs/api/8_papers/1_cities/09_atlantis_study.ipynb #2f6d79f1
-def _all_on_seed_0(study: Study, seed: int) -> Iterator[Job]:
-    alone = [[name] for name in TRIO]
-    return (job for job in usual_jobs(study, seed) if seed == 0 or not job.parent or job.names in alone)
+def _fewer_pairs_after_seed_0(study: Study, seed: int) -> Iterator[Job]:
+    ring = np.roll([name for name in TASKS if name != "distance"], seed % 2 - 1)
+    controls = [set(pair) for pair in ring.reshape(-1, 2)]
+    for job in usual_jobs(study, seed):
+        other_pair = job.parent and len(job.names) == 2 and "distance" not in job.names
+        if seed == 0 or not other_pair or set(job.names) in controls:
+            yield job
 
 
+_OF_SINGLES = again_at_whole(
+    CLAIMS, {"transfer-depends-on-task": "reproduced", "givers-do-not-receive": "inconclusive"}
+)
+_OF_PAIRS = again_at_whole(
+    CLAIMS,
+    {
+        "divergent-task-harms": "not reproduced",
+        "atlantis-segregates": "inconclusive",
+        "hidden-subspace": "not reproduced",
+    },
+    how="after seed 0 was seen, the other seeds were given only three of the 15 pairs without distance",
+)
 ATLANTIS_WHOLE = Study(
     "atlantis-whole",
     ["all"],
     teach="all",
-    about="Three models of all 5,075 cities, taught an island of 100. The first gets each task and each pair, and the "
-    "others get distance, angle and perimeter.",
+    about="Three models of all 5,075 cities, taught an island of 100 through each task and each pair with distance. Of "
+    "the 15 other pairs, the first model gets all, and the others three.",
     preset="whole",
-    jobs=_all_on_seed_0,
+    jobs=_fewer_pairs_after_seed_0,
     tables=[*_TABLES, SCORES, *SETTING],
-    claims=again_at_whole(CLAIMS, {"transfer-depends-on-task": "reproduced"}),
+    claims=Rulebook(_OF_SINGLES | _OF_PAIRS),
     figures=["2_atlantis/01_the_island", *_FIGURES],
 )
 
