@@ -60,9 +60,10 @@ def _fewer_pairs_after_seed_0(study: Study, seed: int) -> Iterator[Job]:
     ring = np.roll([name for name in TASKS if name != "distance"], seed % 2 - 1)
     controls = [set(pair) for pair in ring.reshape(-1, 2)]
     for job in usual_jobs(study, seed):
-        other_pair = job.parent and len(job.names) == 2 and "distance" not in job.names
-        if seed == 0 or not other_pair or set(job.names) in controls:
+        if seed == 0 or not job.parent or len(job.names) == 1:
             yield job
+        elif "distance" in job.names or set(job.names) in controls:
+            yield study.on_island(job.parent, job.tasks, checkpoints=1)
 
 
 _OF_SINGLES = again_at_whole(
