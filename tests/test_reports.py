@@ -85,6 +85,14 @@ def test_a_study_can_be_planned_at_its_own_preset_and_has_as_many_runs_as_were_c
     assert len(wanted) == (listed.seed == results.seeds[0]).sum() > 0
 
 
+@pytest.mark.parametrize("name", ["finetuned_models", "pair_models", "transfer", "pair_transfer", "placement"])
+def test_the_whole_worlds_tables_hold_the_fine_tunes_that_each_seed_is_meant_to_get(name):
+    sweep, saved = plan_sweep("atlantis-whole", "smoke"), Findings("atlantis-whole")[name]
+    wanted = next(table.wanted for table in sweep.study.tables if table.name == name)
+    planned = [(step.seed, "+".join(step.job.names)) for step in sweep.steps if wanted(step)]
+    assert planned == [*dict.fromkeys(zip(saved.seed, saved.tasks))]
+
+
 def test_the_committed_verdicts_and_pages_follow_from_the_committed_tables(tmp_path):
     reports = shutil.copytree(ROOT / "reports", tmp_path / "reports")
     folders = finished(reports)
