@@ -87,8 +87,8 @@ SINGLES = Study(
 # %% ../../nbs/api/8_papers/1_cities/12_study.ipynb #4fa77400
 def _crossing(study: Study, seed: int) -> Iterator[Job]:
     yield _with_no_curriculum(study, "crossing", seed, _STEPS_ALONE["angle"])
-    if seed == 3:
-        yield _with_no_curriculum(study, "distance,crossing", seed, _STEPS_ALONE["angle"])
+    if seed not in SINGLES.seeds[1:]:
+        yield _with_no_curriculum(study, "distance,crossing", seed, 10_000)
 
 
 CROSSING = replace(
@@ -96,8 +96,8 @@ CROSSING = replace(
     name="pretraining-crossing",
     about="Crossing alone on all 5,075 cities, for as long as angle, and on one seed beside distance.",
     jobs=_crossing,
-    tables=[*made.RECORDS, made.SINGLE_CURVES],
-    claims=CLAIMS.only("crossing-fails-alone"),
+    tables=[*made.RECORDS, made.CROSSING_CURVES, made.CROSSING_POINTS, *ANY_TASKS],
+    claims=again_at_whole(CLAIMS, {"crossing-fails-alone": "not reproduced"}, first="laptop", seeds="new"),
     figures=[],
 )
 
