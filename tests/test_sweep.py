@@ -76,6 +76,14 @@ def test_a_failure_stops_only_the_steps_that_need_it(toy, tmp_path):
 
 
 @pytest.mark.full
+def test_a_trifling_step_gives_no_estimate_of_the_time_left(toy, capsys):
+    copied = toy("copied", cost=1e-6)
+    assert run_steps([toy("trained", needs=(copied,), cost=1), copied], workers=1) == []
+    shown = capsys.readouterr().err
+    assert "1/2 jobs done, ? left" in shown and shown.split("\r")[-1].startswith("100%")
+
+
+@pytest.mark.full
 def test_a_step_that_exits_early_or_loses_its_kernel_is_a_failure_and_alone_is_tried_again(toy, tmp_path):
     steps = [toy("early", "sys.exit(0)"), toy("killed", "os.kill(os.getpid(), 9)"), toy("good")]
     early, killed = sorted(run_steps(steps, workers=2))

@@ -125,6 +125,6 @@ def run_steps(
                     failures.append(f"{step.folder.name} ({Path(step.notebook).stem}.ipynb): {cause}")
                 failed = f", {len(failures)} failed" if failures else ""
                 bar.set_description_str(f"{count - len(failures)}/{len(left)} jobs done{failed}", refresh=False)
-                spent.append(step.cost)  # in whole percents, since a trifling job says nothing of the time left
+                spent.append(step.cost)
                 bar.update(int(100 * (fsum(spent) / total)) - bar.n)
     return failures
