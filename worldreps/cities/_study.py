@@ -98,7 +98,7 @@ CROSSING = replace(
     jobs=_crossing,
     tables=[*made.RECORDS, made.CROSSING_CURVES, made.CROSSING_POINTS, *ANY_TASKS],
     claims=again_at_whole(CLAIMS, {"crossing-fails-alone": "not reproduced"}, first="laptop", seeds="new"),
-    figures=[],
+    figures=_figures("10_crossing"),
 )
 
 # %% ../../nbs/api/8_papers/1_cities/12_study.ipynb #fb6237d7
