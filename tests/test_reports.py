@@ -79,18 +79,18 @@ def test_the_smoke_sweep_makes_every_figure_and_needs_its_runs_only_once(tmp_pat
 @pytest.mark.full
 @pytest.mark.parametrize("study", STUDIES)
 def test_a_study_can_be_planned_at_its_own_preset_and_has_as_many_runs_as_were_committed(study):
-    results = plan_sweep(study, seeds=STUDIES[study].seeds[0])
-    listed = Findings(study)[results.study.tables[0].name]
-    wanted = {step.folder for step in results.steps if results.study.tables[0].wanted(step)}
-    assert len(wanted) == (listed.seed == results.seeds[0]).sum() > 0
+    results = plan_sweep(study)
+    first = results.study.tables[0]
+    wanted = {step.folder: step.seed for step in results.steps if first.wanted(step)}
+    assert sorted(wanted.values()) == sorted(Findings(study)[first.name].seed) != []
 
 
-@pytest.mark.parametrize("name", ["finetuned_models", "pair_models", "transfer", "pair_transfer", "placement"])
-def test_the_whole_worlds_tables_hold_the_fine_tunes_that_each_seed_is_meant_to_get(name):
-    sweep, saved = plan_sweep("atlantis-whole", "smoke"), Findings("atlantis-whole")[name]
-    wanted = next(table.wanted for table in sweep.study.tables if table.name == name)
-    planned = [(step.seed, "+".join(step.job.names)) for step in sweep.steps if wanted(step)]
-    assert planned == [*dict.fromkeys(zip(saved.seed, saved.tasks))]
+def test_the_whole_worlds_tables_hold_the_fine_tunes_that_each_seed_is_meant_to_get():
+    sweep, found = plan_sweep("atlantis-whole", "smoke"), Findings("atlantis-whole")
+    tables = {table.name: table for table in sweep.study.tables}
+    for name in "finetuned_models", "pair_models", "transfer", "pair_transfer", "placement":
+        planned = [(step.seed, "+".join(step.job.names)) for step in sweep.steps if tables[name].wanted(step)]
+        assert planned == [*dict.fromkeys(zip(found[name].seed, found[name].tasks))], name
 
 
 def test_the_committed_verdicts_and_pages_follow_from_the_committed_tables(tmp_path):
@@ -112,11 +112,13 @@ def test_the_committed_verdicts_and_pages_follow_from_the_committed_tables(tmp_p
 
 
 def test_a_claim_that_was_judged_again_on_the_whole_world_gives_its_true_earlier_verdict():
-    earlier = pd.concat(Findings(name)["verdicts"] for name in ("pretraining-faithful", "atlantis", "atlantis-why"))
-    later = pd.concat(Findings(f"{name}-whole")["verdicts"] for name in ("pretraining", "atlantis", "atlantis-why"))
+    largest_first = "pretraining-faithful", "atlantis", "atlantis-why", "pretraining"
+    again = "pretraining-whole", "pretraining-crossing", "atlantis-whole", "atlantis-why-whole"
+    earlier = pd.concat(Findings(name)["verdicts"] for name in largest_first).drop_duplicates("claim")
+    later = pd.concat(Findings(name)["verdicts"] for name in again)
     both = later.merge(earlier, on="claim", suffixes=("", "_earlier"))
     assert len(both) == len(later) > 0 and both.rule.equals(both.rule_earlier)
-    assert all(f"it was {row.verdict_earlier} at `faithful`" in row.history for row in both.itertuples())
+    assert all(f"it was {row.verdict_earlier} at `{row.preset_earlier}`" in row.history for row in both.itertuples())
 
 
 def test_the_pages_state_each_city_studys_size_as_it_was():
