@@ -64,13 +64,13 @@ MEASURED = Study(
 _STEPS_ALONE = {"distance": 7000, "angle": 14_000}
 
 
-def _with_no_curriculum(study: Study, tasks: str, seed: int, steps: int) -> Job:
+def _for_a_plateau(study: Study, tasks: str, seed: int, steps: int) -> Job:
     recipe = {"steps": steps, "decay": 0.3, "checkpoints": steps // 500}
     return study.plan(tasks, seed, **(recipe if study.preset == "whole" else {}))
 
 
 def _singles(study: Study, seed: int) -> Iterator[Job]:
-    return (_with_no_curriculum(study, task, seed, steps) for task, steps in _STEPS_ALONE.items())
+    return (_for_a_plateau(study, task, seed, steps) for task, steps in _STEPS_ALONE.items())
 
 
 SINGLES = Study(
@@ -86,9 +86,9 @@ SINGLES = Study(
 
 # %% ../../nbs/api/8_papers/1_cities/12_study.ipynb #4fa77400
 def _crossing(study: Study, seed: int) -> Iterator[Job]:
-    yield _with_no_curriculum(study, "crossing", seed, _STEPS_ALONE["angle"])
+    yield _for_a_plateau(study, "crossing", seed, _STEPS_ALONE["angle"])
     if seed not in SINGLES.seeds[1:]:
-        yield _with_no_curriculum(study, "distance,crossing", seed, 10_000)
+        yield _for_a_plateau(study, "distance,crossing", seed, 10_000)
 
 
 CROSSING = replace(
