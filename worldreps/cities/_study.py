@@ -62,6 +62,7 @@ MEASURED = Study(
 
 # %% ../../nbs/api/8_papers/1_cities/12_study.ipynb #b2368f94
 _STEPS_ALONE = {"distance": 7000, "angle": 14_000}
+_STEPS_ON_ONE_SEED = {"area": 14_000, "compass": 7000, "inside": 14_000, "perimeter": 10_000}
 
 
 def _for_a_plateau(study: Study, tasks: str, seed: int, steps: int) -> Job:
@@ -70,7 +71,8 @@ def _for_a_plateau(study: Study, tasks: str, seed: int, steps: int) -> Job:
 
 
 def _singles(study: Study, seed: int) -> Iterator[Job]:
-    return (_for_a_plateau(study, task, seed, steps) for task, steps in _STEPS_ALONE.items())
+    lengths = _STEPS_ALONE | ({} if seed in SINGLES.seeds[1:] else _STEPS_ON_ONE_SEED)
+    return (_for_a_plateau(study, task, seed, steps) for task, steps in lengths.items())
 
 
 SINGLES = Study(
