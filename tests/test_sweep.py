@@ -138,7 +138,7 @@ def test_a_dry_run_lists_what_is_done_and_makes_nothing(tmp_path):
     steps[0].folder.mkdir()
     (steps[0].folder / "complete").touch()
     done, left, count, estimate = dry_run(steps, workers=2, force=False).splitlines()
-    assert done.startswith("done  smoke-distance-seed0") and left.startswith("left  smoke-angle-seed0")
+    assert done.startswith("done  smoke-distance-seed0") and left.startswith("left  smoke-area-seed0")
     assert count == "2 jobs: 1 done, 1 left." and estimate.startswith("Estimate: about")
     assert list(tmp_path.iterdir()) == [steps[0].folder]
 

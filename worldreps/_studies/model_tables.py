@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['per_model', 'SCORES', 'MODELS', 'MIXED_SCORES', 'SHAPES', 'RECORDS', 'ANGLE_CURVES', 'SINGLE_CURVES',
            'CROSSING_CURVES', 'SEVEN_CURVES', 'ANGLE_POINTS', 'SINGLE_POINTS', 'PAIR_POINTS', 'CROSSING_POINTS',
-           'SEVEN_POINTS', 'SINGLE_CKA', 'PAIR_CKA', 'CONVERGENCE', 'SITES', 'DRIFT', 'label', 'models',
+           'SEVEN_POINTS', 'SINGLE_CKA', 'TASK_CKA', 'PAIR_CKA', 'CONVERGENCE', 'SITES', 'DRIFT', 'label', 'models',
            'tasks_and_seed', 'score_rows', 'curves_of', 'points_of', 'forming_points', 'cka_between', 'convergence_of']
 
 # %% ../../nbs/api/7_studies/05_model_tables.ipynb #c333b8bd
@@ -146,7 +146,12 @@ def cka_between(steps: list[Step], depth: int = 1) -> pd.DataFrame:
     return pd.concat([table, table.rename(columns=swap)], ignore_index=True)
 
 
-SINGLE_CKA = of_groups("single_cka", models(1), lambda steps: cka_between(steps, depth=2), by="")
+def _at_two_layers(steps: list[Step]) -> pd.DataFrame:
+    return cka_between(steps, depth=2)
+
+
+SINGLE_CKA = of_groups("single_cka", models(1), _at_two_layers, by="")
+TASK_CKA = of_groups("task_cka", models(1), _at_two_layers, first_seed=True)
 PAIR_CKA = of_groups("pair_cka", models(2), cka_between)
 
 # %% ../../nbs/api/7_studies/05_model_tables.ipynb #66b3f716

@@ -27,7 +27,7 @@ def _figures(*names: str) -> list[str]:
 
 
 _TRIPLES = [(3 * list(TASKS))[start : start + 3] for start in range(0, 21, 3)]
-_SINGLES = made.ANGLE_CURVES, made.ANGLE_POINTS, made.SINGLE_POINTS, made.SINGLE_CKA
+_SINGLES = made.ANGLE_CURVES, made.ANGLE_POINTS, made.SINGLE_POINTS
 _SEVEN = made.SEVEN_CURVES, made.SEVEN_POINTS
 PRETRAINING = Study(
     "pretraining",
@@ -36,6 +36,7 @@ PRETRAINING = Study(
     tables=[
         *made.RECORDS,
         *_SINGLES,
+        made.SINGLE_CKA,
         *_SEVEN,
         made.PAIR_POINTS,
         made.PAIR_CKA,
@@ -61,34 +62,37 @@ MEASURED = Study(
 )
 
 # %% ../../nbs/api/8_papers/1_cities/12_study.ipynb #b2368f94
-_STEPS_ALONE = {"distance": 7000, "angle": 14_000}
-_STEPS_ON_ONE_SEED = {"area": 14_000, "compass": 7000, "inside": 14_000, "perimeter": 10_000}
+_STEPS_ALONE = dict.fromkeys(TASKS, 14_000) | {"distance": 7000, "compass": 7000, "perimeter": 10_000}
 
 
 def _for_a_plateau(study: Study, tasks: str, seed: int, steps: int) -> Job:
     recipe = {"steps": steps, "decay": 0.3, "checkpoints": steps // 500}
     return study.plan(tasks, seed, **(recipe if study.preset == "whole" else {}))
 
+# %% ../../nbs/api/8_papers/1_cities/12_study.ipynb #7d5bbe53
+_JUDGED = "distance", "angle"
+
 
 def _singles(study: Study, seed: int) -> Iterator[Job]:
-    lengths = _STEPS_ALONE | ({} if seed in SINGLES.seeds[1:] else _STEPS_ON_ONE_SEED)
-    return (_for_a_plateau(study, task, seed, steps) for task, steps in lengths.items())
+    tasks = _JUDGED if seed in SINGLES.seeds[1:] else TASKS
+    return (_for_a_plateau(study, task, seed, _STEPS_ALONE[task]) for task in tasks)
 
 
+_COMPARED = replace(made.SINGLE_CKA, wanted=made.models(*_JUDGED)), made.TASK_CKA, made.SHAPES
 SINGLES = Study(
     "pretraining-singles",
-    about="Distance alone and angle alone, on all 5,075 cities, with the paper's loss and no curriculum.",
+    about="Each task alone on all 5,075 cities: distance and angle on three seeds, and the others on one.",
     preset="whole",
     seeds=(3, 4, 5),
     jobs=_singles,
-    tables=[made.MODELS, made.SCORES, *_SINGLES, made.SINGLE_CURVES, made.SHAPES, *ANY_TASKS],
+    tables=[made.MODELS, made.SCORES, *_SINGLES, made.SINGLE_CURVES, *_COMPARED, *ANY_TASKS],
     claims=CLAIMS.only("map-emerges", "probe-leads-accuracy", "task-shapes-geometry", "threads-and-sheets"),
     figures=_figures("02_a_map_forms", "03_tasks_shape_the_map"),
 )
 
 # %% ../../nbs/api/8_papers/1_cities/12_study.ipynb #4fa77400
 def _crossing(study: Study, seed: int) -> Iterator[Job]:
-    yield _for_a_plateau(study, "crossing", seed, _STEPS_ALONE["angle"])
+    yield _for_a_plateau(study, "crossing", seed, _STEPS_ALONE["crossing"])
     if seed not in SINGLES.seeds[1:]:
         yield _for_a_plateau(study, "distance,crossing", seed, 10_000)
 
