@@ -56,14 +56,10 @@ ATLANTIS = Study(
 )
 
 # %% ../../nbs/api/8_papers/1_cities/09_atlantis_study.ipynb #2f6d79f1
-def _fewer_pairs_after_seed_0(study: Study, seed: int) -> Iterator[Job]:
-    ring = np.roll([name for name in TASKS if name != "distance"], seed % 2 - 1)
-    controls = [set(pair) for pair in ring.reshape(-1, 2)]
+def _pairs_measured_less(study: Study, seed: int) -> Iterator[Job]:
     for job in usual_jobs(study, seed):
-        if seed == 0 or not job.parent or len(job.names) == 1:
-            yield job
-        elif "distance" in job.names or set(job.names) in controls:
-            yield study.on_island(job.parent, job.tasks, checkpoints=1)
+        brief = seed and job.parent and len(job.names) == 2
+        yield study.on_island(job.parent, job.tasks, checkpoints=1) if brief and job.parent else job
 
 
 _OF_SINGLES = again_at_whole(
@@ -85,7 +81,7 @@ ATLANTIS_WHOLE = Study(
     about="Three models of all 5,075 cities, taught an island of 100 through each task and each pair with distance. Of "
     "the 15 other pairs, the first model gets all, and the others three.",
     preset="whole",
-    jobs=_fewer_pairs_after_seed_0,
+    jobs=_pairs_measured_less,
     tables=[*_TABLES, SCORES, *SETTING],
     claims=Rulebook(_OF_SINGLES | _OF_PAIRS),
     figures=["2_atlantis/01_the_island", *_FIGURES],
