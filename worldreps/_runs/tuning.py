@@ -49,7 +49,7 @@ TUNINGS: dict[str, dict[str, Any]] = {
     "whole": _FAITHFUL
     | dict(steps=3000, batch=128, lr=3e-5, warmup=50, new_cities=100, rows=100_000, elicitation=256)
     | dict(checkpoints=10),
-    "paper": dict(new_cities=100),
+    "paper": dict(read_under="taught"),
     "smoke": _LAPTOP | dict(steps=10, batch=16, warmup=2, new_cities=12, rows=60, elicitation=4, test_rows=12),
 }
 
