@@ -1,10 +1,12 @@
 """Our GPU kernels against the plain model: on a GPU if there is one, and otherwise in Triton's interpreter."""
 
 import os
+import sys
 from importlib.util import find_spec
 
 import pytest
 import torch
+from processes import call
 
 from worldreps._runs.stacking import plain_losses, stack
 from worldreps.config import Recipe
@@ -14,8 +16,7 @@ from worldreps.training._loss import Batch, plain_loss
 
 pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="no Triton")
 DEVICE, KIND, TOLERANCE = ("cuda", torch.bfloat16, 0.1) if torch.cuda.is_available() else ("cpu", torch.float32, 1e-4)
-if DEVICE == "cpu":
-    os.environ["TRITON_INTERPRET"] = "1"  # which Triton reads when it is imported
+CAN_RUN = DEVICE == "cuda" or "TRITON_INTERPRET" in os.environ
 
 
 def untidy(shape, seed):
@@ -26,6 +27,7 @@ def untidy(shape, seed):
     return model.to(DEVICE)
 
 
+@pytest.mark.skipif(not CAN_RUN, reason="no CUDA device")
 @pytest.mark.parametrize(
     ("shape", "rows"),
     [
@@ -49,6 +51,14 @@ def test_the_kernels_give_the_plain_loss_and_gradients(shape, rows):
     )
     assert ours[0].shape == plain.shape
     assert max(float(((a - b).norm() / a.norm()).detach()) for a, b in zip(theirs, ours)) < TOLERANCE
+
+
+@pytest.mark.full
+@pytest.mark.skipif(CAN_RUN, reason="the test above has run")
+def test_they_do_so_in_the_interpreter():
+    """Triton chooses it when it is imported, so this takes a new process."""
+    test = f"{__file__}::{test_the_kernels_give_the_plain_loss_and_gradients.__name__}"
+    assert "4 passed" in call(sys.executable, "-m", "pytest", test, env=os.environ | {"TRITON_INTERPRET": "1"})
 
 
 @pytest.mark.parametrize(
