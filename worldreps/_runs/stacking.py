@@ -155,7 +155,9 @@ def check_stackable(job: FineTuningJob) -> None:
 
 # %% ../../nbs/api/6_runs/31_stacking.ipynb #f5259896
 def finetune_together(jobs: Sequence[FineTuningJob], parent: Run, runs: Path, deadline: float = inf) -> None:
-    """Train fine-tunes of one parent that differ only in their tasks. Those of equally many tasks share a stack."""
+    """Train fine-tunes of one parent that differ only in their tasks. Those of equally many tasks share stacks."""
     for count in sorted({len(job.tasks) for job in jobs}):
         check_stackable(jobs[0])
-        _train_stack([job for job in jobs if len(job.tasks) == count], parent, runs, deadline)
+        alike = [job for job in jobs if len(job.tasks) == count]
+        for first in range(0, len(alike), 7):
+            _train_stack(alike[first : first + 7], parent, runs, deadline)

@@ -10,8 +10,6 @@ from collections.abc import Iterator
 from itertools import combinations
 from typing import Any
 
-import numpy as np
-
 from .._runs.finetuning_job import plan_finetuning
 from .._runs.tuning import Tuning
 from .._studies import finetune_tables as made
@@ -24,7 +22,7 @@ from ._claims import again_at_whole
 from ._setting import SETTING
 from ..config import split_settings
 from ..job import Job
-from ..task import TASKS, get_tasks
+from ..task import get_tasks
 
 # %% ../../nbs/api/8_papers/1_cities/09_atlantis_study.ipynb #6512ae57
 TRIO = "distance", "angle", "perimeter"
@@ -58,8 +56,10 @@ ATLANTIS = Study(
 # %% ../../nbs/api/8_papers/1_cities/09_atlantis_study.ipynb #2f6d79f1
 def _pairs_measured_less(study: Study, seed: int) -> Iterator[Job]:
     for job in usual_jobs(study, seed):
-        brief = seed and job.parent and len(job.names) == 2
-        yield study.on_island(job.parent, job.tasks, checkpoints=1) if brief and job.parent else job
+        if seed and job.parent and len(job.names) == 2:
+            yield study.on_island(job.parent, job.tasks, checkpoints=1)
+        else:
+            yield job
 
 
 _OF_SINGLES = again_at_whole(

@@ -30,7 +30,7 @@ STACKED = Study(
     ["all"],
     "device=auto finetune.checkpoints=1",
     teach="all",
-    about="The seven-task model, taught about Atlantis through each task and each pair, in two stacks.",
+    about="The seven-task model, taught about Atlantis through each task and each pair, in stacks of seven.",
     tables=[
         *(made.MODELS, made.SCORES, made.SEVEN_CURVES, made.SEVEN_POINTS, *taught.USUAL_RECORDS),
         *(taught.TRANSFER, taught.PAIR_TRANSFER, taught.PLACEMENT, taught.ISLAND_POINTS, *SETTING),
