@@ -50,7 +50,7 @@ def test_a_study_imports_no_other_worlds_code():
 def test_the_site_can_evaluate_every_signature():
     """nbdev evaluates quoted annotations, inherited ones too, with only the names that the notebook imports."""
     unknown = []
-    for name in FOLDERS.keys() - {"worldreps.training._triton"}:  # whose page shows no signatures
+    for name in FOLDERS:
         module, notebook = import_module(name), ROOT / re.search(r"edit: \S*?(nbs/\S+ipynb)", SOURCES[name])[1]
         for each in (getattr(module, word) for word in module.__all__):
             try:

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from worldreps._runs.stacking import finetune_together
 from worldreps.errors import OutOfTime
 from worldreps.findings import Findings
 from worldreps.finetuning import finetune, plan_finetuning
+from worldreps.job import plan
+from worldreps.pretraining import pretrain
 from worldreps.store import Run
 
 BARE = """
@@ -44,6 +47,18 @@ def test_a_stack_equals_its_members_trained_alone(smoke_run, tmp_path, device):
         losses = ["train_loss", "test_loss"]
         assert np.allclose(stacked.curves[losses], alone.curves[losses], atol=1e-2, equal_nan=True)
     assert not list(tmp_path.glob("stacked/.stacks/*"))
+
+
+def test_eight_fine_tunes_make_two_stacks_and_each_is_scored_on_its_own_tests(tmp_path):
+    parent = pretrain(plan("smoke", "distance,area", settings="steps=2 checkpoints=1 test_rows=2"), progress=False)
+    pairs = list(combinations(["distance", "area", "angle", "compass", "perimeter"], 2))[:8]
+    jobs = [plan_finetuning(parent, pair, settings="steps=1 test_rows=2 rows=8") for pair in pairs]
+    finetune_together(jobs, parent, tmp_path)
+    runs = [Run(job.folder(tmp_path)) for job in jobs]
+    assert [run.record["attempts"][-1]["path"][-1] for run in runs] == [*"77777771"]
+    for job, run in zip(jobs, runs):
+        before = job.measure(job.start(parent.folder))
+        assert run.curves.iloc[0][list(before)].to_dict() == pytest.approx(before, rel=1e-4)
 
 
 def test_a_stack_that_runs_out_of_time_resumes_to_the_same_end(smoke_run, tmp_path):

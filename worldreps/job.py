@@ -52,7 +52,7 @@ from .store import Run
 from .task import Task, Tasks, briefly, get_tasks, known_tasks, usual_tasks
 from .tokens import Tokenizer, make_tokenizer
 from .training import Loss, choose_device
-from .training._fast import choose_loss, for_gpu, in_triton
+from .training._fast import choose_loss, for_gpu
 from .training._loop import precision_of
 from .training._loss import Batch
 from .training._optimizers import rate
@@ -135,13 +135,13 @@ class _Training(_Questions):
         config = self.config
         if self.model or not self.is_built_in:
             return "plain", self.loss
-        device, length = device_of(model), self.held_out.tokens.shape[1]
-        edited = {"model", "loss", "training"} & set(map(part_of, self.edits))
-        if device.type == "cuda":
-            return for_gpu(self.loss, config, device, None if edited else in_triton(model, length, config))
-        if edited:
+        if device_of(model).type == "cuda":
+            return for_gpu(self.loss, config, choose_device(config))
+        if {"model", "loss", "training"} & set(map(part_of, self.edits)):
             return "plain", self.loss
-        return choose_loss(model, length, config.compile, config.tree, precision_of(config, device))
+        return choose_loss(
+            model, self.held_out.tokens.shape[1], config.compile, config.tree, precision_of(config, device_of(model))
+        )
 
     def schedule(self, step: int, recipe: BaseRecipe) -> float:
         return rate(step, recipe)

@@ -22,9 +22,7 @@ from ..training._loss import Batch, plain_loss
 
 # %% ../../nbs/api/6_runs/14_evaluation.ipynb #54869d44
 def _at_once(model: Any) -> int:
-    """On a GPU, the model's usual number of rows for every 4 GB of memory."""
-    memory = torch.cuda.get_device_properties(device).total_memory if (device := device_of(model)).type == "cuda" else 0
-    return model.at_once * max(memory >> 32, 1)
+    return model.at_once * (4 if device_of(model).type == "cuda" else 1)
 
 
 def ask_with_edits(

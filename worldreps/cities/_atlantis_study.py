@@ -54,12 +54,15 @@ ATLANTIS = Study(
 )
 
 # %% ../../nbs/api/8_papers/1_cities/09_atlantis_study.ipynb #2f6d79f1
+_ON_SEED_2 = "area+crossing", "angle+compass", "inside+perimeter"
+
+
 def _pairs_measured_less(study: Study, seed: int) -> Iterator[Job]:
     for job in usual_jobs(study, seed):
-        if seed and job.parent and len(job.names) == 2:
-            yield study.on_island(job.parent, job.tasks, checkpoints=1)
-        else:
+        if seed == 0 or not job.parent or len(job.names) == 1:
             yield job
+        elif seed != 2 or "distance" in job.names or "+".join(job.names) in _ON_SEED_2:
+            yield study.on_island(job.parent, job.tasks, checkpoints=1)
 
 
 _OF_SINGLES = again_at_whole(
@@ -72,14 +75,14 @@ _OF_PAIRS = again_at_whole(
         "atlantis-segregates": "inconclusive",
         "hidden-subspace": "not reproduced",
     },
-    how="after seed 0 was seen, the other seeds were given only three of the 15 pairs without distance",
+    how="after seed 0 was seen, seed 2 was given only three of the 15 pairs without distance",
 )
 ATLANTIS_WHOLE = Study(
     "atlantis-whole",
     ["all"],
     teach="all",
-    about="Three models of all 5,075 cities, taught an island of 100 through each task and each pair with distance. Of "
-    "the 15 other pairs, the first model gets all, and the others three.",
+    about="Three models of all 5,075 cities, taught an island of 100 through each task and each pair. The third "
+    "gets only three of the 15 pairs without distance.",
     preset="whole",
     jobs=_pairs_measured_less,
     tables=[*_TABLES, SCORES, *SETTING],
