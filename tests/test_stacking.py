@@ -57,7 +57,7 @@ def test_eight_fine_tunes_make_two_stacks_and_each_is_scored_on_its_own_tests(tm
     runs = [Run(job.folder(tmp_path)) for job in jobs]
     assert [run.record["attempts"][-1]["path"][-1] for run in runs] == [*"77777771"]
     for job, run in zip(jobs, runs):
-        before = job.measure(job.start(parent.folder))
+        before = job.measure(job.start(parent.folder).requires_grad_(False))
         assert run.curves.iloc[0][list(before)].to_dict() == pytest.approx(before, rel=1e-4)
 
 
