@@ -15,7 +15,6 @@ from .._runs.tuning import Tuning
 from .._studies import finetune_tables as made
 from .._studies.design import Study, usual_jobs
 from .._studies.model_tables import MODELS, SCORES, SINGLE_CKA
-from .._studies.rules import Rulebook
 from .._studies.steering_table import INTERVENTIONS
 from ._atlantis_claims import CLAIMS, OF_THE_RECIPE, WHY
 from ._claims import again_at_whole
@@ -54,39 +53,30 @@ ATLANTIS = Study(
 )
 
 # %% ../../nbs/api/8_papers/1_cities/09_atlantis_study.ipynb #2f6d79f1
-_ON_SEED_2 = "area+crossing", "angle+compass", "inside+perimeter"
-
-
 def _pairs_measured_less(study: Study, seed: int) -> Iterator[Job]:
     for job in usual_jobs(study, seed):
         if seed == 0 or not job.parent or len(job.names) == 1:
             yield job
-        elif seed != 2 or "distance" in job.names or "+".join(job.names) in _ON_SEED_2:
+        else:
             yield study.on_island(job.parent, job.tasks, checkpoints=1)
 
 
-_OF_SINGLES = again_at_whole(
-    CLAIMS, {"transfer-depends-on-task": "reproduced", "givers-do-not-receive": "inconclusive"}
-)
-_OF_PAIRS = again_at_whole(
-    CLAIMS,
-    {
-        "divergent-task-harms": "not reproduced",
-        "atlantis-segregates": "inconclusive",
-        "hidden-subspace": "not reproduced",
-    },
-    how="after seed 0 was seen, seed 2 was given only three of the 15 pairs without distance",
-)
+_AT_FAITHFUL = {
+    "transfer-depends-on-task": "reproduced",
+    "givers-do-not-receive": "inconclusive",
+    "divergent-task-harms": "not reproduced",
+    "atlantis-segregates": "inconclusive",
+    "hidden-subspace": "not reproduced",
+}
 ATLANTIS_WHOLE = Study(
     "atlantis-whole",
     ["all"],
     teach="all",
-    about="Three models of all 5,075 cities, taught an island of 100 through each task and each pair. The third "
-    "gets only three of the 15 pairs without distance.",
+    about="Three models of all 5,075 cities, taught an island of 100 through each task and each pair.",
     preset="whole",
     jobs=_pairs_measured_less,
     tables=[*_TABLES, SCORES, *SETTING],
-    claims=Rulebook(_OF_SINGLES | _OF_PAIRS),
+    claims=again_at_whole(CLAIMS, _AT_FAITHFUL),
     figures=["2_atlantis/01_the_island", *_FIGURES],
 )
 

@@ -219,12 +219,12 @@ CLAIMS.add(
 
 # %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #8c282908
 def again_at_whole(
-    claims: Rulebook, verdicts: Mapping[str, str], how: str = "", first: str = "faithful", seeds: str = "the same"
+    claims: Rulebook, verdicts: Mapping[str, str], first: str = "faithful", seeds: str = "the same"
 ) -> Rulebook:
-    """The claims that had these verdicts at a `first` preset. Anything unusual in `how` they are judged is said too."""
+    """The claims that had these verdicts at a `first` preset."""
     again = Rulebook()
     for name, verdict in verdicts.items():
         claim, rule = claims[name]
         last = f"it was {verdict} at `{first}`; `whole` was then chosen on seed 100, and judged on {seeds} seeds"
-        again[name] = claim._replace(revised="; ".join(filter(None, [claim.revised, last, how]))), rule
+        again[name] = claim._replace(revised="; ".join(filter(None, [claim.revised, last]))), rule
     return again
