@@ -101,9 +101,9 @@ def test_elicitation_is_mixed_in_or_comes_after_with_a_rate_of_its_own(smoke_run
 
 @given(count=st.integers(1, 20), size=st.integers(1, 30), start=st.integers(0, 9))
 def test_passes_see_every_row_once_and_can_start_anywhere(count, size, start):
-    batches = [rows.tolist() for rows in islice(_passes(np.arange(count), size, 0, 0), 20)]
+    batches = list(islice(_passes(np.arange(count), size, 0, 0), 20))
     assert sorted(sum(batches, [])[:count]) == list(range(count))
-    assert next(_passes(np.arange(count), size, 0, start)).tolist() == batches[start]
+    assert next(_passes(np.arange(count), size, 0, start)) == batches[start]
 
 
 @given(*[st.floats(1, 4000)] * 3)

@@ -89,13 +89,13 @@ def material(job: _Questions) -> tuple[list[Questions], list[Questions]]:
     return taught, elicitation
 
 # %% ../../nbs/api/6_runs/24_finetuning_job.ipynb #da381ab5
-def _passes(rows: np.ndarray, size: int, seed: int, start: int) -> Iterator[np.ndarray]:
+def _passes(rows: np.ndarray, size: int, seed: int, start: int) -> Iterator[list[int]]:
     """Batches of `rows`, from step `start` on."""
-    (first, skip), waiting = divmod(start * size, len(rows)), rows[:0]
-    for number in count(first):
-        order = np.random.default_rng([seed, number]).permutation(rows)[skip if number == first else 0 :]
-        ready, waiting = np.split(np.append(waiting, order), [(len(waiting) + len(order)) // size * size])
-        yield from ready.reshape(-1, size)
+    first, skip = divmod(start * size, len(rows))
+    orders = (np.random.default_rng([seed, number]).permutation(rows).tolist() for number in count(first))
+    stream = islice(chain.from_iterable(orders), skip, None)
+    while True:
+        yield list(islice(stream, size))
 
 # %% ../../nbs/api/6_runs/24_finetuning_job.ipynb #7722c25a
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -126,7 +126,7 @@ class _Training(_Questions):
             _passes(second, size, seed, max(start - self.first_stage, 0)) if len(second) else (),
         )
         while ahead := list(islice(chosen, 256)):  # a GPU must wait for each copy, so there are few
-            for index in torch.as_tensor(np.array(ahead), device=device):
+            for index in torch.tensor(ahead, device=device):
                 yield Batch(*(part.index_select(0, index) for part in whole))
 
     def fastest(self, model: Any) -> tuple[str, Loss]:
