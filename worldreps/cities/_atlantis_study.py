@@ -14,9 +14,10 @@ from .._runs.finetuning_job import plan_finetuning
 from .._runs.tuning import Tuning
 from .._studies import finetune_tables as made
 from .._studies.design import Study, usual_jobs
-from .._studies.model_tables import MODELS, SCORES, SINGLE_CKA
+from .._studies.model_tables import MODELS, SCORES, SINGLE_CKA, label
+from .._studies.rules import Rulebook
 from .._studies.steering_table import INTERVENTIONS
-from ._atlantis_claims import CLAIMS, OF_THE_RECIPE, WHY
+from ._atlantis_claims import CLAIMS, OF_THE_CONTROLS, OF_THE_RECIPE, WHY
 from ._claims import again_at_whole
 from ._setting import SETTING
 from ..config import split_settings
@@ -53,12 +54,21 @@ ATLANTIS = Study(
 )
 
 # %% ../../nbs/api/8_papers/1_cities/09_atlantis_study.ipynb #2f6d79f1
-def _pairs_measured_less(study: Study, seed: int) -> Iterator[Job]:
-    for job in usual_jobs(study, seed):
-        if seed == 0 or not job.parent or len(job.names) == 1:
-            yield job
-        else:
-            yield study.on_island(job.parent, job.tasks, checkpoints=1)
+_LONGER, _VARIABLE = ("distance", "area", "angle", "compass", "perimeter"), ("angle", "area")
+
+
+def _with_controls(study: Study, seed: int) -> Iterator[Any]:
+    usual = list(usual_jobs(study, seed))
+    for job in usual:
+        later_pair = seed and job.parent and len(job.names) == 2
+        yield study.on_island(job.parent, job.tasks, checkpoints=1) if later_pair else job
+    for job in usual:
+        if job.parent and label(job.names) in _LONGER:
+            steps = 2 * study.tuning(job.parent).steps
+            yield made.TWICE_AS_LONG, study.on_island(job.parent, job.tasks, checkpoints=1, steps=steps)
+        if job.parent and label(job.names) in _VARIABLE:
+            for number, role in enumerate(made.ISLANDS, 1):
+                yield role, study.on_island(job.parent, job.tasks, number, checkpoints=1)
 
 
 _AT_FAITHFUL = {
@@ -74,9 +84,9 @@ ATLANTIS_WHOLE = Study(
     teach="all",
     about="Three models of all 5,075 cities, taught an island of 100 through each task and each pair.",
     preset="whole",
-    jobs=_pairs_measured_less,
-    tables=[*_TABLES, SCORES, *SETTING],
-    claims=again_at_whole(CLAIMS, _AT_FAITHFUL),
+    jobs=_with_controls,
+    tables=[*_TABLES, SCORES, *made.ISLAND_TABLES, *made.LONGER_TABLES, *SETTING],
+    claims=Rulebook(again_at_whole(CLAIMS, _AT_FAITHFUL) | OF_THE_CONTROLS),
     figures=["2_atlantis/01_the_island", *_FIGURES],
 )
 
