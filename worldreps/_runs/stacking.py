@@ -26,7 +26,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from .._plumbing.files import at_step, write_file
 from .edits import edits_to, probe_tag, reached
 from .finetuning_job import FineTuningJob
-from .folders import digest, is_done, turn
+from .folders import digest, is_done, say, turn
 from .running_code import check_running
 from ..errors import InputError
 from ..experiment import Experiment, fill, until
@@ -123,6 +123,7 @@ def _train_stack(jobs: Sequence[FineTuningJob], parent: Run, runs: Path, deadlin
     with turn(runs / folder.name, "stack"):
         if all(is_done(job.folder(runs), parent.folder) for job in jobs):
             return
+        say(f"A stack of {len(jobs)}: {', '.join('+'.join(job.names) for job in jobs)}")
         members = [_Member(job, parent.folder, folder) for job in jobs]
         _train(members, folder, deadline)
         for member in members:
