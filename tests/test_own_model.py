@@ -143,6 +143,7 @@ def test_what_needs_our_decoder_says_so(trained, tmp_path):
     job, run = trained
     for attempt in [
         lambda: export(run, tmp_path / "out"),
+        lambda: export(Run(run.folder), tmp_path / "out"),
         lambda: ablate_heads(run.model(), run.tokenizer, job.tests[0]),
         lambda: plan_finetuning(job, "angle", settings="blocks=1"),
     ]:

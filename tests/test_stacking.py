@@ -1,13 +1,14 @@
 """Fine-tunes that are trained as one model, and the command for one GPU, rehearsed on a CPU."""
 
 import sys
+import sysconfig
 import time
 from itertools import combinations
 
 import numpy as np
 import pytest
 import torch
-from processes import BIN, call, finish, start
+from processes import BIN, ROOT, call, finish, start
 from test_training import arrays
 
 from worldreps._runs.stacking import finetune_together
@@ -70,6 +71,16 @@ def test_a_stack_that_runs_out_of_time_resumes_to_the_same_end(smoke_run, tmp_pa
     finetune_together(jobs, smoke_run, tmp_path / "cut")
     whole, cut = (Run(jobs[1].folder(tmp_path / name)) for name in ("whole", "cut"))
     assert arrays(cut.folder) == arrays(whole.folder) and cut.metrics["final_loss"] == whole.metrics["final_loss"]
+
+
+@pytest.mark.full
+def test_the_gpu_tests_are_found_in_a_checkout_that_is_not_installed():
+    # -I and -S hide the checkout, and the file by which an editable install points to it.
+    libraries = (
+        f"import sys; sys.path.append({sysconfig.get_path('purelib')!r}); import pytest; sys.exit(pytest.main())"
+    )
+    asked = "--collect-only", "-q", "tests/test_training.py", "tests/test_stacking.py", "-k", "gpu or cuda"
+    assert "trained_alone[cuda]" in call(sys.executable, "-I", "-S", "-c", libraries, *asked, cwd=ROOT)
 
 
 @pytest.mark.full

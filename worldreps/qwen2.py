@@ -94,12 +94,7 @@ def _never_writing(twin: Any, first: int) -> Any:
     return wider
 
 # %% ../nbs/api/9_appendix/14_qwen2.ipynb #a6bb0770
-def _as_decoder(model: torch.nn.Module) -> Decoder:
-    if not isinstance(model, Decoder):
-        raise InputError(
-            "Only the built-in decoder is a Qwen2, and this is another network. Use the run's safetensors."
-        )
-    return model
+_NOT_OURS = "Only the built-in decoder is a Qwen2, and this is another network. Use the run's safetensors."
 
 
 def to_qwen2(model: torch.nn.Module) -> Any:
@@ -107,7 +102,8 @@ def to_qwen2(model: torch.nn.Module) -> Any:
     check_extra("hf", "transformers")
     from transformers import Qwen2ForCausalLM
 
-    model = _as_decoder(model)
+    if not isinstance(model, Decoder):
+        raise InputError(_NOT_OURS)
     twin = Qwen2ForCausalLM(_their_config(model.shape))
     weights = {_qwen2_name(name): weight for name, weight in model.state_dict().items()}
     head = weights["lm_head.weight"]
@@ -177,7 +173,9 @@ def _write_model(model: Decoder, twin: Any, folder: Path) -> None:
 def export(run: Run, folder: str | Path, step: int | None = None) -> Path:
     """Write a run's last checkpoint, or that at `step`, to a folder that `transformers` loads, and return its path."""
     check_extra("hf", "transformers")
-    model = _as_decoder(run.model(step))
+    if "network" in run.record:  # or a run that was opened without its class would first ask for that
+        raise InputError(_NOT_OURS)
+    model = run.model(step)
     twin, tokenizer = to_qwen2(model), _their_tokenizer(run)
     target = writable(folder, "the model")
     if any(target.iterdir()):
