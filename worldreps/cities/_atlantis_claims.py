@@ -189,9 +189,9 @@ def _at_equal_steps(found: Findings, seed: int) -> Trial:
 @OF_THE_CONTROLS.add(
     "transfer-outlasts-island",
     says="On one parent, transfer hardly depends on the island.",
-    rule="Over a parent's three islands, transfer from angle varies by under 0.15, and so does that from area.",
-    measured="the wider of the two ranges",
-    control="the wider range between parents, on their first islands",
+    rule="Over a parent's three islands, transfer varies by under 0.15 from each of distance, area, angle and perimeter.",
+    measured="the widest of those ranges",
+    control="the widest range between parents, on their first islands",
 )
 def _outlasts_island(found: Findings, seed: int) -> Trial:
     further, first = measures.carried(found.of(atlantis.ISLAND_TRANSFER, seed)), measures.carried(found["transfer"])

@@ -54,7 +54,7 @@ ATLANTIS = Study(
 )
 
 # %% ../../nbs/api/8_papers/1_cities/09_atlantis_study.ipynb #2f6d79f1
-_LONGER, _VARIABLE = ("distance", "area", "angle", "compass", "perimeter"), ("angle", "area")
+_LONGER, _VARIABLE = ("distance", "area", "angle", "compass", "perimeter"), (*TRIO, "area")
 
 
 def _with_controls(study: Study, seed: int) -> Iterator[Any]:
