@@ -189,7 +189,8 @@ def _at_equal_steps(found: Findings, seed: int) -> Trial:
 @OF_THE_CONTROLS.add(
     "transfer-outlasts-island",
     says="On one parent, transfer hardly depends on the island.",
-    rule="Over a parent's three islands, transfer varies by under 0.15 from each of distance, area, angle and perimeter.",
+    rule="Over a parent's three islands, transfer varies by under 0.15 from each of distance, area, angle and "
+    "perimeter.",
     measured="the widest of those ranges",
     control="the widest range between parents, on their first islands",
 )
