@@ -19,6 +19,7 @@ from worldreps._studies.finetune_tables import placement_rows
 from worldreps._studies.pages import publish, read_papers
 from worldreps._studies.rules import judge
 from worldreps.analysis import probe
+from worldreps.cities._atlantis_claims import OF_THE_CONTROLS
 from worldreps.cities._claims import CLAIMS
 from worldreps.config import get_config
 from worldreps.findings import Findings, finished
@@ -116,6 +117,7 @@ def test_a_claim_that_was_judged_again_on_the_whole_world_gives_its_true_earlier
     again = "pretraining-whole", "pretraining-crossing", "atlantis-whole", "atlantis-why-whole"
     earlier = pd.concat(Findings(name)["verdicts"] for name in largest_first).drop_duplicates("claim")
     later = pd.concat(Findings(name)["verdicts"] for name in again)
+    later = later[~later.claim.isin(list(OF_THE_CONTROLS))]  # which are tried on the whole world alone
     both = later.merge(earlier, on="claim", suffixes=("", "_earlier"))
     assert len(both) == len(later) > 0 and both.rule.equals(both.rule_earlier)
     assert all(f"it was {row.verdict_earlier} at `{row.preset_earlier}`" in row.history for row in both.itertuples())
