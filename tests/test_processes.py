@@ -15,7 +15,8 @@ from worldreps.job import plan
 from worldreps.pretraining import pretrain
 from worldreps.store import Run
 
-LONG = "steps=900 checkpoints=6 batch=8"
+# A kernel looks for its parent once a second, so the steps after the 300th must take far longer, on any processor.
+LONG = "steps=3000 checkpoints=20 batch=8"
 RUN = [BIN / "worldreps", "run", "--preset", "smoke", "--tasks", "angle"]
 
 
