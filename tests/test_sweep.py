@@ -145,7 +145,7 @@ def test_a_dry_run_lists_what_is_done_and_makes_nothing(tmp_path):
 
 @pytest.mark.full
 def test_a_worker_killed_in_mid_run_loses_nothing_even_in_a_forced_sweep(cluster, tmp_path):
-    (address, workers), job = cluster, plan("smoke", "angle", settings="steps=900 checkpoints=6")
+    (address, workers), job = cluster, plan("smoke", "angle", settings="steps=3000 checkpoints=20 batch=8")
     step = step_for(job)
     with ThreadPoolExecutor() as background:
         failures = background.submit(run_steps, [step], 0, address, force=True, threads=1)
