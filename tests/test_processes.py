@@ -75,7 +75,7 @@ def test_two_commands_for_one_run_train_it_once(uninterrupted, tmp_path):
     assert sum("Reusing" in err for _, _, err in results) == 1
     run = Run(plan("smoke", "angle", settings=LONG).folder())
     assert len(run.record["attempts"]) == 1 and arrays(run.folder) == arrays(uninterrupted.folder)
-    assert "900/900" in (run.folder / "notebook.ipynb").read_text()  # the notebook of the one that trained
+    assert "3000/3000" in (run.folder / "notebook.ipynb").read_text()  # the notebook of the one that trained
     assert (tmp_path / "a/metrics.json").read_text() == (tmp_path / "b/metrics.json").read_text()
 
 

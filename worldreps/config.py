@@ -18,7 +18,8 @@ from .errors import InputError, check_name
 
 # %% ../nbs/api/4_training/1_config.ipynb #db09b28b
 HARDWARE = {"device", "tree", "compile"}  # these change the speed, and the result only by rounding
-_OPTIONAL = {"prompt_from", "island", "read_under", "from_step"}  # at their defaults, not part of a run's name
+# At their defaults, these are not part of a run's name.
+_OPTIONAL = {"prompt_from", "island", "read_under", "from_step", "several_new"}
 _OPTIONAL |= {"positions", "norm", "feed_forward", "drawn_together", "third_lr", "first_cities", "lora_rank", "pixels"}
 
 

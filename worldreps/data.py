@@ -145,8 +145,10 @@ def cross_regional(world: World, n: int, size: int, rng: np.random.Generator) ->
     return rows[_distinct(np.unique(world.regions, return_inverse=True)[1][rows])]
 
 
-def one_of(member: np.ndarray, world: World, n: int, size: int, rng: np.random.Generator) -> np.ndarray:
-    rows = rng.choice(np.flatnonzero(~member), (n, size))
+def one_of(
+    member: np.ndarray, world: World, n: int, size: int, rng: np.random.Generator, or_more: bool = False
+) -> np.ndarray:
+    rows = rng.choice(np.flatnonzero(~member | or_more), (n, size))
     rows[np.arange(n), rng.integers(size, size=n)] = rng.choice(np.flatnonzero(member), n)
     return rows
 

@@ -54,10 +54,10 @@ class _Questions(Job):
         return new_in(self.world, self.parent.world)
 
     def questions(self, task: Task, n: int, seed: Any, about_new: bool, split: Split = "train") -> Questions:
-        """Questions that name one new city, if there are any and `about_new`, and otherwise none."""
-        among = self.taught | (split == "test")
+        """Questions that name a new city, if there are any and `about_new`, and otherwise none."""
+        among, or_more = self.taught | (split == "test"), self.tuning.several_new and split == "train"
         if about_new and self.new.any():
-            return draw(self.world, task, n, seed, split, partial(one_of, self.new[among]), among)
+            return draw(self.world, task, n, seed, split, partial(one_of, self.new[among], or_more=or_more), among)
         return draw(self.world, task, n, seed, split, among=among & ~self.new)
 
     @cached_property

@@ -24,6 +24,7 @@ class Tuning(Recipe):
     scattered: bool = Field(False, description="put the new cities among the old ones, and not on an island")
     regions: str = Field("", description="teach about these old cities only, as in Japan+Southeast_Asia")
     rows: int = Field(100_000, ge=1, le=1_000_000, description="about the new cities, for each task taught")
+    several_new: bool = Field(False, description="such a row's other cities may be new too; a test names only one")
     replay: float = Field(0.2, ge=0, le=10, description="ordinary rows for each of those")
     elicitation: int = Field(256, ge=0, le=100_000, description="rows about the new cities for every task")
     second_stage: int = Field(0, ge=0, description="further steps on the elicitation alone; 0 mixes it in")
