@@ -141,7 +141,7 @@ def _pretraining(runs: str) -> Iterator[Any]:
 def _finetuning(runs: str) -> Iterator[Any]:
     parent = plan("paper", "distance,compass", 0, _TINY + _PLAIN + "text=city", "uniform")
     usual = "steps=3 batch=8 warmup=1 lr=0.01 checkpoints=1 test_rows=4 new_cities=4 rows=10 elicitation=2 "
-    for changes in "", "scattered=true second_stage=2 blocks=1 rehearsal=4 subspace=1":
+    for changes in "", "scattered=true second_stage=2 blocks=1 rehearsal=4 subspace=1", "several_new=true":
         yield from _outcome(finetune(plan_finetuning(parent, "distance", 0, usual + changes), runs, progress=False))
 
 
@@ -257,7 +257,7 @@ PARTS: Mapping[str, tuple[Callable[[str], Iterator[Any]], float]] = {
     "loss.cities": (_loss, -12.414730420),
     "batches.cities": (_batches, 85.955188226),
     "training.cities": (_pretraining, 3.312185649),
-    "finetuning.cities": (_finetuning, 14.125162821),
+    "finetuning.cities": (_finetuning, 27.405525292),
     "probe": (_probe, -50.248502361),
     "model.symbolic": (_symbolic_model, -1.228576486),
     "training.symbolic": (_symbolic, 5.310709604),

@@ -22,9 +22,9 @@ from ..config import PRESETS, split_settings
 CHANGES: dict[str, dict[str, Any]] = {
     "faithful": {},
     "AdamW": {"optimizer": "adamw"},
+    "AdamW, at the paper's width": {"optimizer": "adamw", "width": 128, "heads": 4, "mlp": 512},
     "four tasks": {"tasks": "distance,area,angle,compass"},
     "no curriculum": {"curriculum": 0},
-    "the paper's width": {"width": 128, "heads": 4, "mlp": 512},
     "less weight decay": {"weight_decay": 0.01},
     "twice the steps": {"steps": 72_000},
     "the full text": {"text": "paper"},
