@@ -58,13 +58,15 @@ LESSONS: dict[str, dict[str, Any]] = {
     "30 passes": {"rows": 9200},
     "the paper's fine-tune": Tuning().model_dump(include={"steps", "lr"}),
 }
+_PAIRED = "whole", "the paper's fine-tune"
 
 
 def _lessons(study: Study, seed: int) -> Iterator[Any]:
     parent = replace(study, preset="whole").plan("all", 0)
     usual = split_settings(study.settings)[1] | _FAST | {"island": 3 * seed, "checkpoints": 1}
     for role, changes in LESSONS.items():
-        yield from ((role, plan_finetuning(parent, task, seed, usual | changes)) for task in _TAUGHT)
+        mixes = [*_TAUGHT, _TAUGHT] if role in _PAIRED else _TAUGHT
+        yield from ((role, plan_finetuning(parent, mix, seed, usual | changes)) for mix in mixes)
 
 # %% ../../nbs/api/8_papers/1_cities/10_likeness_study.ipynb #9baef13f
 def _jobs(study: Study, seed: int) -> Iterator[Any]:
