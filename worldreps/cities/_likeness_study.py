@@ -56,7 +56,7 @@ LESSONS: dict[str, dict[str, Any]] = {
     "whole": {},
     "several new cities": {"several_new": True},
     "30 passes": {"rows": 9200},
-    "the paper's fine-tune": Tuning().model_dump(include={"steps", "lr"}),
+    "the paper's fine-tune": Tuning.model_validate({}).model_dump(include={"steps", "lr"}),
 }
 _PAIRED = "whole", "the paper's fine-tune"
 
