@@ -729,6 +729,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                               'worldreps/_studies/model_tables.py'),
                                                  'worldreps._studies.model_tables._shape': ( 'api/7_studies/model_tables.html#_shape',
                                                                                              'worldreps/_studies/model_tables.py'),
+                                                 'worldreps._studies.model_tables._shape_and_error': ( 'api/7_studies/model_tables.html#_shape_and_error',
+                                                                                                       'worldreps/_studies/model_tables.py'),
                                                  'worldreps._studies.model_tables._sites': ( 'api/7_studies/model_tables.html#_sites',
                                                                                              'worldreps/_studies/model_tables.py'),
                                                  'worldreps._studies.model_tables.cka_between': ( 'api/7_studies/model_tables.html#cka_between',

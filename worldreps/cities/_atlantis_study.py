@@ -14,7 +14,7 @@ from .._runs.finetuning_job import plan_finetuning
 from .._runs.tuning import Tuning
 from .._studies import finetune_tables as made
 from .._studies.design import Study, usual_jobs
-from .._studies.model_tables import MODELS, SCORES, SINGLE_CKA, label
+from .._studies.model_tables import MODELS, SCORES, SINGLE_CKA, TWICE_AS_LONG, label
 from .._studies.rules import Rulebook
 from .._studies.steering_table import INTERVENTIONS
 from ._atlantis_claims import CLAIMS, OF_THE_CONTROLS, OF_THE_RECIPE, WHY
@@ -65,7 +65,7 @@ def _with_controls(study: Study, seed: int) -> Iterator[Any]:
     for job in usual:
         if job.parent and label(job.names) in _LONGER:
             steps = 2 * study.tuning(job.parent).steps
-            yield made.TWICE_AS_LONG, study.on_island(job.parent, job.tasks, checkpoints=1, steps=steps)
+            yield TWICE_AS_LONG, study.on_island(job.parent, job.tasks, checkpoints=1, steps=steps)
         if job.parent and label(job.names) in _VARIABLE:
             for number, role in enumerate(made.ISLANDS, 1):
                 yield role, study.on_island(job.parent, job.tasks, number, checkpoints=1)

@@ -12,7 +12,16 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from .._studies.model_tables import ANGLE_CURVES, CONVERGENCE, MIXED_SCORES, MODELS, SCORES, SHAPES, SINGLE_CKA
+from worldreps._studies.model_tables import (
+    ANGLE_CURVES,
+    CONVERGENCE,
+    LONGER_MODELS,
+    MIXED_SCORES,
+    MODELS,
+    SCORES,
+    SHAPES,
+    SINGLE_CKA,
+)
 from .._studies.rules import Rulebook, Trial
 from ..findings import Findings
 
@@ -117,6 +126,19 @@ def _threads(found: Findings, seed: int) -> Trial:
     narrowly = {f"among ten neighbours, for {row.name}": row.get("breadth_of_ten", np.nan) for row in (distance, angle)}
     holds = distance.breadth < 0.25 and angle.breadth >= 0.4
     return Trial(distance.breadth, angle.breadth, holds if tried else None, ranks | narrowly)
+
+# %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #c8613c7e
+@CLAIMS.add(
+    "threads-thin-with-training",
+    says="Trained for as long as angle, distance gives threads.",
+    rule="With twice the steps, distance's breadth is under 0.25, and lower than that of the same seed's usual model.",
+    measured="breadth with twice the steps",
+    control="with the usual steps",
+)
+def _threads_thin(found: Findings, seed: int) -> Trial:
+    longer, usual = found.of(LONGER_MODELS, seed).iloc[0], found.of(SHAPES, seed).set_index("tasks").breadth["distance"]
+    errors = {"error": longer.score, "the usual model's": found.of(SCORES, seed).set_index("tasks").score["distance"]}
+    return Trial(longer.breadth, usual, longer.breadth < min(0.25, usual), errors)
 
 # %% ../../nbs/api/8_papers/1_cities/03_claims.ipynb #8d558f69
 def least_alike(pairs: pd.DataFrame) -> Trial:

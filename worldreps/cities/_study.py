@@ -9,6 +9,7 @@ __all__ = ['PRETRAINING', 'MEASURED', 'SINGLES', 'CROSSING', 'PARENTS', 'WHOLE',
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import combinations
+from typing import Any
 
 from .._studies import model_tables as made
 from .._studies.design import Study
@@ -18,6 +19,7 @@ from ._likeness_study import LIKENESS
 from ._setting import ANY_TASKS, SETTING
 from ._why_study import WHY, WHY_WHOLE
 from ._width_study import WIDTH
+from ..config import parse_settings
 from ..job import Job
 from ..task import TASKS
 
@@ -28,6 +30,7 @@ def _figures(*names: str) -> list[str]:
 
 _TRIPLES = [(3 * list(TASKS))[start : start + 3] for start in range(0, 21, 3)]
 _SINGLES = made.ANGLE_CURVES, made.ANGLE_POINTS, made.SINGLE_POINTS
+_OF_SHAPES = "threads-and-sheets", "threads-thin-with-training"
 _SEVEN = made.SEVEN_CURVES, made.SEVEN_POINTS
 PRETRAINING = Study(
     "pretraining",
@@ -45,7 +48,7 @@ PRETRAINING = Study(
         made.DRIFT,
         *SETTING,
     ],
-    claims=CLAIMS.without("threads-and-sheets"),
+    claims=CLAIMS.without(*_OF_SHAPES),
     figures=_figures("01_setting", "02_a_map_forms", "03_tasks_shape_the_map", "04_convergence", "05_seven_tasks")
     + _figures("06_every_task", "07_controls", "08_inside", "09_three_dimensions"),
 )
@@ -73,12 +76,16 @@ def _for_a_plateau(study: Study, tasks: str, seed: int, steps: int) -> Job:
 _JUDGED = "distance", "angle"
 
 
-def _singles(study: Study, seed: int) -> Iterator[Job]:
+def _singles(study: Study, seed: int) -> Iterator[Any]:
     tasks = _JUDGED if seed in SINGLES.seeds[1:] else TASKS
-    return (_for_a_plateau(study, task, seed, _STEPS_ALONE[task]) for task in tasks)
+    jobs = {task: _for_a_plateau(study, task, seed, _STEPS_ALONE[task]) for task in tasks}
+    yield from jobs.values()
+    steps = 2 * jobs["distance"].config.steps
+    longer = replace(study, settings=parse_settings(study.settings) | {"steps": steps})
+    yield made.TWICE_AS_LONG, _for_a_plateau(longer, "distance", seed, steps)
 
 
-_COMPARED = replace(made.SINGLE_CKA, wanted=made.models(*_JUDGED)), made.TASK_CKA, made.SHAPES
+_COMPARED = replace(made.SINGLE_CKA, wanted=made.models(*_JUDGED)), made.TASK_CKA, made.SHAPES, made.LONGER_MODELS
 SINGLES = Study(
     "pretraining-singles",
     about="Each task alone on all 5,075 cities: distance and angle on three seeds, and the others on one.",
@@ -86,7 +93,7 @@ SINGLES = Study(
     seeds=(3, 4, 5),
     jobs=_singles,
     tables=[made.MODELS, made.SCORES, *_SINGLES, made.SINGLE_CURVES, *_COMPARED, *ANY_TASKS],
-    claims=CLAIMS.only("map-emerges", "probe-leads-accuracy", "task-shapes-geometry", "threads-and-sheets"),
+    claims=CLAIMS.only("map-emerges", "probe-leads-accuracy", "task-shapes-geometry", *_OF_SHAPES),
     figures=_figures("02_a_map_forms", "03_tasks_shape_the_map"),
 )
 
