@@ -16,7 +16,8 @@ from worldreps.pretraining import pretrain
 from worldreps.store import Run
 
 # A kernel looks for its parent once a second, so the steps after the 300th must take far longer, on any processor.
-LONG = "steps=3000 checkpoints=20 batch=8"
+STEPS = 3000
+LONG = f"steps={STEPS} checkpoints=20 batch=8"
 RUN = [BIN / "worldreps", "run", "--preset", "smoke", "--tasks", "angle"]
 
 
@@ -75,7 +76,7 @@ def test_two_commands_for_one_run_train_it_once(uninterrupted, tmp_path):
     assert sum("Reusing" in err for _, _, err in results) == 1
     run = Run(plan("smoke", "angle", settings=LONG).folder())
     assert len(run.record["attempts"]) == 1 and arrays(run.folder) == arrays(uninterrupted.folder)
-    assert "3000/3000" in (run.folder / "notebook.ipynb").read_text()  # the notebook of the one that trained
+    assert f"{STEPS}/{STEPS}" in (run.folder / "notebook.ipynb").read_text()  # that of the one that trained
     assert (tmp_path / "a/metrics.json").read_text() == (tmp_path / "b/metrics.json").read_text()
 
 

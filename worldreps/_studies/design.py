@@ -95,7 +95,10 @@ class Study:
             raise InputError("This study needs cities that only fine-tuning sees. Leave out atlantis and new_cities=0.")
         return tuning
 
-    def on_island(self, parent: Job, tasks: Tasks, number: int = 0, **changes: Any) -> FineTuningJob:
-        """A fine-tune on island 0, 1 or 2 of its parent's seed. Any `changes` win over the study's settings."""
-        island = {"island": self.tuning(parent).island + 3 * parent.seed + number}
-        return plan_finetuning(parent, tasks, parent.seed, split_settings(self.settings)[1] | changes | island)
+    def on_island(
+        self, parent: Job, tasks: Tasks, number: int = 0, seed: int | None = None, **changes: Any
+    ) -> FineTuningJob:
+        """A fine-tune on island 0, 1 or 2 of `seed`, or of the parent's. `changes` win over the study's settings."""
+        seed = parent.seed if seed is None else seed
+        island = {"island": self.tuning(parent).island + 3 * seed + number}
+        return plan_finetuning(parent, tasks, seed, split_settings(self.settings)[1] | changes | island)
