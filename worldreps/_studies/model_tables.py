@@ -101,7 +101,7 @@ def _shape(run: Run) -> Rows:
 
 
 def _shape_and_error(run: Run) -> Rows:
-    return (shape | {"score": run.metrics["scores"][run.tasks[0]]} | making(run) for shape in _shape(run))
+    return ({**shape, "score": run.metrics["scores"][run.tasks[0]], **making(run)} for shape in _shape(run))
 
 
 def curves_of(run: Run) -> Rows:
