@@ -63,5 +63,8 @@ def step_for(job: Named, runs: str | Path | None = None, role: str = "") -> Step
 # %% ../../nbs/api/7_studies/01_steps.ipynb #1db003fd
 def left_to_do(steps: Sequence[Step], force: bool = False) -> list[Step]:
     """The steps that a sweep would run."""
-    once = {step.folder: step for step in steps}.values()
-    return [step for step in once if force or not all(each.done for each in step.lineage)]
+    listed = {step.folder: step for step in steps}
+    needed = {each.folder: each for step in steps for each in reversed(step.lineage)} | listed
+    return [
+        step for step in needed.values() if (force and step.folder in listed) or not all(s.done for s in step.lineage)
+    ]
