@@ -15,6 +15,7 @@ from .._studies import model_tables as made
 from .._studies.design import Study
 from ._atlantis_study import ATLANTIS, ATLANTIS_LAPTOP, ATLANTIS_WHOLE
 from ._claims import CLAIMS, again_at_whole
+from ._length_study import FULL_LENGTH
 from ._likeness_study import LIKENESS
 from ._setting import ANY_TASKS, SETTING
 from ._why_study import WHY, WHY_WHOLE
@@ -133,4 +134,4 @@ WHOLE = replace(
     figures=_figures("01_setting", "05_seven_tasks"),
 )
 STUDIES = [PRETRAINING, MEASURED, SINGLES, CROSSING, PARENTS, WHOLE]
-STUDIES += [ATLANTIS, ATLANTIS_WHOLE, LIKENESS, WHY, WHY_WHOLE, ATLANTIS_LAPTOP, WIDTH]
+STUDIES += [ATLANTIS, ATLANTIS_WHOLE, LIKENESS, FULL_LENGTH, WHY, WHY_WHOLE, ATLANTIS_LAPTOP, WIDTH]
