@@ -70,6 +70,7 @@ def as_published():
     trio = pd.concat([usual, pairs.assign(taught=False)], ignore_index=True)
     return {
         "shapes": pd.DataFrame({"tasks": ["distance", "angle"], "breadth": [0.1, 0.7], "rank": 15, "seed": 0}),
+        "longer_models": pd.DataFrame({"breadth": [0.05], "score": 0.5, "seed": 0}),
         "elsewhere_transfer": trio.assign(role=_why_study.REAL),
         "transfer": usual,
         "island_transfer": pd.concat([usual, pairs.assign(taught=False)], ignore_index=True).assign(role="second"),
@@ -101,6 +102,7 @@ SPOILERS = [
     ("task-shapes-geometry", "single_cka", "tasks == other_tasks", "cka", 0.45),
     ("threads-and-sheets", "shapes", "tasks == 'distance'", "breadth", 0.25),
     ("threads-and-sheets", "shapes", "tasks == 'angle'", "breadth", 0.39),
+    ("threads-thin-with-training", "longer_models", "seed == 0", "breadth", 0.1),
     ("real-region-diverges", "elsewhere_transfer", "tasks == 'distance'", "improvement", 0.41),
     ("distance-diverges", "single_cka", "tasks == 'area'", "cka", 0.39),
     ("crossing-fails-alone", "scores", "tasks == 'crossing'", "score", 0.6),
@@ -145,6 +147,12 @@ def test_a_rule_holds_until_its_evidence_is_spoilt(claim, table, rows, column, v
 
 def test_every_rule_is_shown_to_fail():
     assert {claim for claim, *_ in SPOILERS} == set(CLAIMS)
+
+
+def test_branches_that_grow_thinner_are_still_no_threads_above_the_bar():
+    tables = as_published()
+    tables["shapes"]["breadth"], tables["longer_models"]["breadth"] = 0.35, 0.25
+    assert not holds("threads-thin-with-training", tables)
 
 
 def test_a_model_that_never_learnt_leaves_a_rule_untried():
