@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 
 import nbformat
 import psutil
@@ -95,3 +96,25 @@ def test_plain_papermill_runs_the_notebook_and_a_misspelt_parameter_stops_it(tmp
     status, _, err = finish(start(*words, "-p", "seed", "1"))
     assert status == 0, err
     assert (plan("smoke", "angle,compass", 1).folder(tmp_path / "store") / "report.html").exists()
+
+
+WHILE_FREEING = """
+import signal, time
+from worldreps._cli import app, main
+
+class Freed:
+    def __del__(self):
+        signal.raise_signal(signal.SIGINT)
+
+@app.command()
+def wait():
+    Freed()
+    time.sleep(20)
+
+main()
+"""
+
+
+def test_ctrl_c_stops_a_command_even_while_python_frees_an_object():
+    ended = subprocess.run([BIN / "python", "-c", WHILE_FREEING, "wait"], capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr.strip()) == (130, "Stopped. To resume, repeat the command.")

@@ -14,6 +14,7 @@ import os
 import signal
 import sys
 import tempfile
+import threading
 import warnings
 from pathlib import Path
 from typing import Annotated, Any
@@ -381,6 +382,15 @@ def bench(
         execute(find_notebook(f"benchmarks/{name}"), given | {"reports": str(folder)}, kept, _threads())
         print((folder / f"{name}.md").read_text("utf-8"))
 
+# %% ../nbs/api/9_appendix/17_cli.ipynb #f5225e70
+def _pass_on_ctrl_c(discarded: Any) -> None:
+    if discarded.exc_type is KeyboardInterrupt:
+        again = threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT))
+        again.daemon = True
+        again.start()
+    else:
+        sys.__unraisablehook__(discarded)
+
 # %% ../nbs/api/9_appendix/17_cli.ipynb #4f5d1ecc
 def main() -> None:
     """The `worldreps` command."""
@@ -388,6 +398,7 @@ def main() -> None:
         sys.stdout.reconfigure(encoding="utf-8")
     atexit.register(gc.freeze)  # or Python spends its last second looking for garbage among PyTorch's objects
     warnings.formatwarning = lambda message, *where, **more: f"Warning: {message}\n"
+    sys.unraisablehook = _pass_on_ctrl_c
     try:
         app()
     except OutOfTime as stop:
