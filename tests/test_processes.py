@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import subprocess
 
 import nbformat
 import psutil
@@ -116,5 +115,5 @@ main()
 
 
 def test_ctrl_c_stops_a_command_even_while_python_frees_an_object():
-    ended = subprocess.run([BIN / "python", "-c", WHILE_FREEING, "wait"], capture_output=True, text=True)
-    assert (ended.returncode, ended.stderr.strip()) == (130, "Stopped. To resume, repeat the command.")
+    status, _, err = finish(start(BIN / "python", "-c", WHILE_FREEING, "wait"))
+    assert (status, err.strip()) == (130, "Stopped. To resume, repeat the command.")

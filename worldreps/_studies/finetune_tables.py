@@ -6,8 +6,8 @@
 __all__ = ['per_run', 'RECIPES', 'VARIATIONS', 'FROM_THE_START', 'ISLANDS', 'SCATTERED', 'TRANSFER', 'PAIR_TRANSFER',
            'ISLAND_TRANSFER', 'LONGER_TRANSFER', 'RECIPE_TRANSFER', 'PLACEMENT', 'ISLAND_PLACEMENT',
            'SCATTERED_PLACEMENT', 'CONTROL_PLACEMENT', 'ISLAND_POINTS', 'CONTROL_POINTS', 'VARIATION_SCORES',
-           'VARIATION_POINTS', 'EVERY_RECORD', 'USUAL_RECORDS', 'ISLAND_TABLES', 'LONGER_TABLES', 'VARIANT_RECORDS',
-           'usual_finetunes', 'run_record', 'placement_rows', 'placed_points']
+           'VARIATION_POINTS', 'EVERY_RECORD', 'EVERY_PARENT', 'EVERY_TRANSFER', 'USUAL_RECORDS', 'ISLAND_TABLES',
+           'LONGER_TABLES', 'VARIANT_RECORDS', 'usual_finetunes', 'run_record', 'placement_rows', 'placed_points']
 
 # %% ../../nbs/api/7_studies/06_finetune_tables.ipynb #d7b215bc
 from functools import partial
@@ -17,7 +17,7 @@ import pandas as pd
 
 from .._runs.stored import making
 from .._runs.transfer import transfer
-from .model_tables import TWICE_AS_LONG, points_of, tasks_and_seed
+from .model_tables import TWICE_AS_LONG, points_of, score_rows, tasks_and_seed
 from .steps import Step
 from .tables import Table, Wanted, every_run, in_role, of_each
 from ..analysis import cka, outside_subspace, representations
@@ -107,6 +107,8 @@ VARIATION_POINTS = per_run("variation_points", in_role(*VARIATIONS), placed_poin
 
 # %% ../../nbs/api/7_studies/06_finetune_tables.ipynb #83ffb256
 EVERY_RECORD = per_run("models", every_run, run_record)
+EVERY_PARENT = per_run("scores", lambda step: not step.needs, score_rows)
+EVERY_TRANSFER = per_run("transfer", lambda step: bool(step.needs), transfer)
 USUAL_RECORDS = [per_run("finetuned_models", TRANSFER.wanted, run_record)]
 USUAL_RECORDS += [per_run("pair_models", PAIR_TRANSFER.wanted, run_record)]
 ISLAND_TABLES = per_run("island_models", in_role(*ISLANDS), run_record), ISLAND_TRANSFER, ISLAND_PLACEMENT

@@ -9,9 +9,8 @@ __all__ = ['USUAL', 'FULL', 'CLAIMS', 'FULL_LENGTH']
 from collections.abc import Iterator
 from typing import Any
 
-from .._runs.transfer import transfer
 from .._studies.design import Study
-from .._studies.finetune_tables import EVERY_RECORD, per_run
+from .._studies.finetune_tables import EVERY_RECORD, EVERY_TRANSFER
 from .._studies.rules import Rulebook, Trial
 from .measures import with_deviation
 from ..findings import Findings
@@ -29,7 +28,7 @@ def _jobs(study: Study, seed: int) -> Iterator[Any]:
             yield role, study.on_island(parent, mix, checkpoints=1, **changes)
 
 # %% ../../nbs/api/8_papers/1_cities/16_length_study.ipynb #9e57c062
-CLAIMS, _TRANSFER = Rulebook(), per_run("transfer", lambda step: bool(step.needs), transfer)
+CLAIMS = Rulebook()
 
 
 @CLAIMS.add(
@@ -40,7 +39,7 @@ CLAIMS, _TRANSFER = Rulebook(), per_run("transfer", lambda step: bool(step.needs
     control="at ours",
 )
 def _carries(found: Findings, seed: int) -> Trial:
-    gain = found.of(_TRANSFER, seed).query("tasks == 'angle' and task == 'distance'").set_index("role").improvement
+    gain = found.of(EVERY_TRANSFER, seed).query("tasks == 'angle' and task == 'distance'").set_index("role").improvement
     return Trial(gain[FULL], gain[USUAL], gain[FULL] >= gain[USUAL] + 0.15)
 
 
@@ -53,7 +52,7 @@ def _carries(found: Findings, seed: int) -> Trial:
     control="at ours",
 )
 def _harms(found: Findings, seed: int) -> Trial:
-    mean = with_deviation(found.of(_TRANSFER, seed)).groupby("role").deviation.mean()
+    mean = with_deviation(found.of(EVERY_TRANSFER, seed)).groupby("role").deviation.mean()
     return Trial(mean[FULL], mean[USUAL], mean[FULL] <= -0.05 and mean[FULL] < mean[USUAL])
 
 # %% ../../nbs/api/8_papers/1_cities/16_length_study.ipynb #668950c2
@@ -63,7 +62,7 @@ FULL_LENGTH = Study(
     preset="whole",
     seeds=(1, 2),
     jobs=_jobs,
-    tables=[EVERY_RECORD, _TRANSFER],
+    tables=[EVERY_RECORD, EVERY_TRANSFER],
     claims=CLAIMS,
     figures=["2_atlantis/08_full_length"],
 )

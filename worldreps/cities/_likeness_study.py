@@ -10,11 +10,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from .._runs.transfer import transfer
 from .._runs.tuning import TUNINGS, Tuning
 from .._studies.design import Study
-from .._studies.finetune_tables import EVERY_RECORD, per_run
-from .._studies.model_tables import score_rows
+from .._studies.finetune_tables import EVERY_PARENT, EVERY_RECORD, EVERY_TRANSFER
 from ..config import PRESETS
 
 # %% ../../nbs/api/8_papers/1_cities/10_likeness_study.ipynb #af9b1e9d
@@ -79,10 +77,6 @@ LIKENESS = Study(
     preset="faithful",
     seeds=(100,),
     jobs=_jobs,
-    tables=[
-        EVERY_RECORD,
-        per_run("scores", lambda step: not step.needs, score_rows),
-        per_run("transfer", lambda step: bool(step.needs), transfer),
-    ],
+    tables=[EVERY_RECORD, EVERY_PARENT, EVERY_TRANSFER],
     figures=["2_atlantis/05_likeness"],
 )

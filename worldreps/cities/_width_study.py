@@ -11,10 +11,8 @@ from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
-from .._runs.transfer import transfer
 from .._studies.design import Study
-from .._studies.finetune_tables import EVERY_RECORD, per_run
-from .._studies.model_tables import score_rows
+from .._studies.finetune_tables import EVERY_PARENT, EVERY_RECORD, EVERY_TRANSFER
 from .._studies.rules import Rulebook, Trial
 from ._atlantis_claims import depends_on_task, harm
 from ._atlantis_study import TRIO
@@ -35,7 +33,7 @@ def _jobs(study: Study, seed: int) -> Iterator[Any]:
         yield from ((role, study.on_island(parent, mix)) for count in (1, 2) for mix in combinations(TRIO, count))
 
 # %% ../../nbs/api/8_papers/1_cities/13_width_study.ipynb #4d72683c
-CLAIMS, _TRANSFER = Rulebook(), per_run("transfer", lambda step: bool(step.needs), transfer)
+CLAIMS = Rulebook()
 
 
 @CLAIMS.add(
@@ -48,7 +46,7 @@ CLAIMS, _TRANSFER = Rulebook(), per_run("transfer", lambda step: bool(step.needs
     control="at the usual width",
 )
 def _outlasts(found: Findings, seed: int) -> Trial:
-    rows = dict(list(found.of(_TRANSFER, seed).groupby("role")))
+    rows = dict(list(found.of(EVERY_TRANSFER, seed).groupby("role")))
     usual, wide = harm(rows[USUAL]), harm(rows[WIDE])
     beside = {f"transfer from distance at {role}": depends_on_task(rows[role]).measured for role in (USUAL, WIDE)}
     return Trial(wide.measured, usual.measured, wide.holds if usual.holds or wide.holds else None, beside)
@@ -59,11 +57,7 @@ WIDTH = Study(
     about="Parents of two widths, each taught Atlantis through distance, angle, perimeter and their pairs.",
     jobs=_jobs,
     seeds=(0,),
-    tables=[
-        EVERY_RECORD,
-        per_run("scores", lambda step: not step.needs, score_rows),
-        _TRANSFER,
-    ],
+    tables=[EVERY_RECORD, EVERY_PARENT, EVERY_TRANSFER],
     claims=CLAIMS,
     figures=["2_atlantis/10_width"],
 )
